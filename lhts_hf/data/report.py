@@ -1,0 +1,50 @@
+"""What a reader tells the user: where a fault is, and what was skipped or assumed."""
+
+import difflib
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Report:
+    """Counts and remarks gathered in one pass over a source."""
+
+    kept: int = 0
+    skipped: dict[str, int] = field(default_factory=dict)
+    first_skipped: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
+
+    def skip(self, reason: str, where: str) -> None:
+        self.skipped[reason] = self.skipped.get(reason, 0) + 1
+        self.first_skipped.setdefault(reason, where)
+
+    def note(self, remark: str, where: str) -> None:
+        """Record a remark once, with the first place that it applies to."""
+        self.notes.setdefault(remark, where)
+
+    def messages(self, source: str) -> list[str]:
+        messages = [f"{where}: {remark}" for remark, where in self.notes.items()]
+        if self.skipped:
+            counts = Counter(self.skipped)
+            total = counts.total()
+            reasons = "; ".join(f"{n} {why} (first at {self.first_skipped[why]})" for why, n in counts.most_common())
+            messages.append(f"{source}: skipped {total} of {total + self.kept} rows read: {reasons}.")
+        return messages
+
+
+def shorten(value: object, width: int = 60) -> str:
+    """Quote a value for a message without flooding the terminal."""
+    text = repr(value[:width] if isinstance(value, str | bytes | list) else value)
+    return text if len(text) <= width else text[:width] + "..."
+
+
+def listing(names: Iterable[object], most: int = 30) -> str:
+    shown = [shorten(name) for name in names]
+    return ", ".join(shown[:most] + ["..."] * (len(shown) > most)) or "none"
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Return " Did you mean ...?" for the closest choice, or nothing if none is close."""
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""

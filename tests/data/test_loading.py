@@ -1,0 +1,301 @@
+import csv
+import gzip
+import io
+import json
+import os
+import pickle
+import tracemalloc
+from unittest.mock import Mock
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from lhts_hf.data import columns, csv_records, decoding, json_records, loading
+from lhts_hf.data.formats import TEXT_PIECE_CHARS
+from lhts_hf.data.loading import iter_rows, load_rows
+
+TEXTS = ["NA", "007", "Café, “naïve”; 5 €", 'She said "no"', "null", "1.50"]
+ROWS = [{"text": text} for text in TEXTS]
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    """Work in an empty folder, with a private cache and a stand-in for the Hub."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / ".cache")
+    monkeypatch.setattr(datasets, "load_dataset", Mock())
+    return datasets.load_dataset
+
+
+def write(name, content):
+    os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
+    with open(name, "wb") as file:
+        file.write(content if isinstance(content, bytes) else content.encode())
+    return name
+
+
+def table(rows, delimiter=","):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows(rows)
+    return out.getvalue()
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def texts(source, **options):
+    return [row["text"] for row in load_rows(source, **options)]
+
+
+NUMBERED = [("id", "Text"), *enumerate(TEXTS)]
+FILES = {
+    "plain.txt": "\n".join(TEXTS),
+    "lines.jsonl": jsonl(ROWS),
+    "lines.json": jsonl({"id": 1, " TEXT": text} for text in TEXTS),
+    "array.json": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "strings.json": json.dumps(TEXTS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "comma.csv": table(NUMBERED),
+    "semicolon.CSV": table(NUMBERED, ";"),
+    "tab.tsv": table(NUMBERED, "\t"),
+    "titled.csv": "Our corpus, 2024\n\n" + table(NUMBERED, ";") + ";\n\n",
+    "single.csv": "text\n" + "\n".join(TEXTS),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_every_format_encoding_and_line_ending_gives_the_same_rows(name, encoding):
+    for ending in ("\n", "\r\n", "\r"):
+        content = FILES[name].replace("\n", ending).encode(encoding)
+        assert list(iter_rows(write(name, content))) == ROWS
+    assert list(iter_rows(write(name + ".gz", gzip.compress(content)))) == ROWS
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_block_boundaries_do_not_matter(name, encoding, monkeypatch):
+    write(name, FILES[name].replace("\n", "\r\n").encode(encoding))
+    for size in range(4, 24):
+        monkeypatch.setattr(decoding, "BLOCK_BYTES", size)
+        assert list(iter_rows(name)) == ROWS
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"text": "two\nlines", "long_horizon_temperature": 0.9},
+        {"prompt": "Once"},
+        {"prompt": "", "completion": " upon"},
+        {"prompt": CHAT[:1], "completion": CHAT[1:]},
+        {"messages": CHAT},
+        {"input_ids": [0, 5]},
+        {"input_ids": [0, 5], "labels": [-100, 5]},
+    ],
+)
+def test_row_kinds(row, streaming):
+    rows = [{**row, "id": 1}] * 2
+    pq.write_table(pa.Table.from_pylist(rows), "a.parquet")
+    dataset = load_rows(["a.parquet", write("b.jsonl", jsonl(rows))], streaming=streaming)
+    assert isinstance(dataset, datasets.IterableDataset if streaming else datasets.Dataset)
+    assert dataset.column_names == list(row)
+    assert list(dataset) == list(pickle.loads(pickle.dumps(dataset))) == [row] * 4
+
+
+READINGS = {
+    "numbers.jsonl": ('{"text": 1.50}\n', {"text": "1.50"}),
+    "space.csv": ("prompt,completion\nIt is, Paris\n", {"prompt": "It is", "completion": " Paris"}),
+    "padded.csv": ('"id", "text"\n1, "a, b"\n', {"text": "a, b"}),
+    "multiline.csv": ('id,text\r\n1,"a\r\n\r\nb"\r\n', {"text": "a\n\nb"}),
+    "unquoted.tsv": ('id\ttext\n1\t"Stop," she said\n', {"text": '"Stop," she said'}),
+    "chat.csv": (table([["Messages"], [json.dumps(CHAT)]]), {"messages": CHAT}),
+    "comma.csv": ("text;Long Horizon Temperature\na;0,9\n", {"text": "a", "long_horizon_temperature": 0.9}),
+    "parts.jsonl": (
+        jsonl([{"messages": [{"Role": "User", "content": [{"type": "text", "text": "Hi"}]}]}]),
+        {"messages": CHAT[:1]},
+    ),
+    "late.txt": (b" " * 100 + b"\n" * 70_000 + b"caf\xe9", {"text": "café"}),
+    "no_extension": ("a b", {"text": "a b"}),
+}
+
+
+@pytest.mark.parametrize("name", READINGS)
+def test_single_rows(name):
+    content, row = READINGS[name]
+    assert list(iter_rows(write(name, content))) == [row]
+
+
+REFUSALS = {
+    "columns.csv": ("Title\nid,body\n1,a\n", "line 2: there is no column.*'id', 'body'.*--text_column"),
+    "word.csv": ("type,body\ntext,a\nimage,b\n", "line 1: there is no column.*'type', 'body'"),
+    "title.csv": ("Prompt\nid,text\n1,a\n", "line 1: this line or line 2 could be the header"),
+    "twice.csv": ("text,Text\na,b\n", "line 1: 2 columns could be 'text'"),
+    "either.csv": ("text,prompt\na,b\n", "line 1: either text or prompt"),
+    "ragged.csv": ('id,text\n1,"a\nb"\n2,c, d\n', "line 4: 3 cells.*'id', 'text'"),
+    "quote.csv": ('id,text\n1,"a\n2,b\n', "line 2: the row's quotes"),
+    "cold.csv": ("text,long_horizon_temperature\na,0\n", "line 2: .*above zero"),
+    "thousand.csv": ("text;long_horizon_temperature\na;1,250\n", "line 2: .*not '1,250'"),
+    "unset.csv": ("text,long_horizon_temperature\na,\n", "line 2: long_horizon_temperature is empty"),
+    "broken.jsonl": ('{"text": "a"}\n\n{"text": "b"\n{"text": "c"}\n', "line 3: invalid JSON"),
+    "kinds.jsonl": ('{"text": "a"}\n{"prompt": "b"}\n', "line 2: this row has prompt.*line 1 has text"),
+    "key.jsonl": ('{"text": "a", "text": "b"}', "line 1: the key 'text' appears twice"),
+    "list.jsonl": ('{"text": ["a"]}', "line 1: column 'text' must be text"),
+    "arrays.jsonl": ('["a"]\n["b"]\n', "line 2: more follows the array"),
+    "surrogate.jsonl": ('{"text": "\\ud83d"}', "line 1: .*not valid Unicode"),
+    "role.jsonl": ('{"messages": [{"from": "human"}]}', "line 1: .*role and a content in message 1"),
+    "ids.jsonl": ('{"input_ids": [1.5]}', "line 1: .*token ids"),
+    "labels.jsonl": ('{"input_ids": [1, 2], "labels": [1]}', "line 1: 1 labels for 2 input_ids"),
+    "deep.jsonl": ('{"text": "a", "x": ' + "[" * 100 + "]" * 100 + "}", "line 1: .*limit of 100 levels"),
+    "deeper.json": ("[" * 200_000, "line 1: .*limit of 100 levels"),
+    "cut.json": ('[{"text": "a"},\n', "line 2: the file ends"),
+    "numbers.json": ("[1, 2]", "line 1: a row must be an object"),
+    "mixed.txt": ("é\n".encode() + b"caf\xe9\n", "line 2: byte 0xe9"),
+    "russian.txt": ("a\nПривет мир".encode("cp1251"), "line 2: byte 0xcf.*Save it as UTF-8"),  # noqa: RUF001
+    "binary.csv": (b"PK\x03\x04\x00\x00\x00\x00", "binary file"),
+    "cut.txt.gz": (gzip.compress(b"a\n" * 100)[:-9], "damaged or cut short"),
+    "bad.parquet": ("text\na\n", "not a readable Parquet file"),
+    "sheet.xlsx": ("", "cannot read .xlsx"),
+    "empty.txt": ("\n \n", "no rows with data.*2 blank"),
+    "empty.json": ("[]", "no rows with data"),
+    "empty.csv": ("text\n", "no rows with data"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+@pytest.mark.parametrize("streaming", [False, True])
+def test_refusals_name_the_file_and_cause(name, streaming, tmp_path):
+    content, message = REFUSALS[name]
+    with pytest.raises(ValueError, match=f"^{name}.*{message}"):
+        list(load_rows(write(name, content), streaming=streaming))
+    assert not [path for path in tmp_path.rglob("*") if path.suffix in (".arrow", ".tmp")]
+
+
+@pytest.mark.parametrize("size", [2_000, 300_000])
+@pytest.mark.parametrize(("name", "start"), [("a.jsonl", '"a"\n{"text": "'), ("a.csv", 'text\n"')])
+def test_row_size_limit(name, start, size, monkeypatch):
+    for module in (columns, csv_records, json_records):
+        monkeypatch.setattr(module, "MAX_ROW_CHARS", 1000)
+    with pytest.raises(ValueError, match=r"line 2: .*limit of 1,000 characters"):
+        load_rows(write(name, start + "x" * size))
+
+
+def test_long_documents_are_kept_whole():
+    text = "word " * 100_000
+    assert texts([write("a.csv", f"id,text\n1,{text}\n"), write("a.jsonl", jsonl([text]))]) == [text, text]
+
+
+@pytest.mark.parametrize("unit", ["some words ", "字"])
+def test_a_huge_line_is_cut_without_loss(unit):
+    line = unit * (350_000 // len(unit))
+    *pieces, last = texts(write("a.txt", line + "\nnext"))
+    assert ("".join(pieces), last, len(pieces)) == (line, "next", 4)
+    assert max(map(len, pieces)) <= TEXT_PIECE_CHARS
+    assert all(piece.startswith(" ") == (" " in unit) for piece in pieces[1:])
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "unit", "end"),
+    [("a.txt", "", "{} ", ""), ("a.json", "[", '"{}",', '"a"]'), ("a.csv", "text\n", "{}\n", "")],
+)
+def test_memory_stays_flat(name, start, unit, end):
+    peaks = []
+    for count in (500, 5000):
+        write(name, start + unit.format("x" * 1000) * count + end)
+        tracemalloc.start()
+        assert sum(len(row["text"]) for row in iter_rows(name)) >= 1000 * count
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.5 * peaks[0]
+
+
+def test_text_column():
+    write("a.csv", "Body,text\na,b\n")
+    assert texts("a.csv", text_column="body") == ["a"]
+    assert texts("a.csv") == ["b"]
+    with pytest.raises(ValueError, match=r"no column 'Bdy'.*Did you mean 'Body'"):
+        load_rows("a.csv", text_column="Bdy")
+
+
+def test_ignored_columns_are_reported(caplog):
+    assert list(load_rows(write("a.csv", "prompt,response\na,b\n"))) == [{"prompt": "a"}]
+    assert "using 'prompt' and ignoring 'response'" in caplog.text
+
+
+def test_skipped_rows_are_reported_on_a_cache_hit_too(caplog, monkeypatch):
+    write("a.jsonl", '{"text": "a"}\n\n{"text": null}\n{"text": " "}\n{"text": "b"}\n')
+    assert texts("a.jsonl", streaming=True) == texts("a.jsonl") == ["a", "b"]
+    monkeypatch.setattr(loading, "write_cache", None)
+    assert load_rows("a.jsonl").cache_files
+    assert caplog.messages == ["a.jsonl: skipped 3 of 5 rows read: 3 blank (first at a.jsonl, line 2)."] * 3
+
+
+def test_cache_follows_content_not_size_or_time():
+    before = load_rows(write("a.txt", "old"))
+    assert load_rows("a.txt")._fingerprint == before._fingerprint
+    stat = os.stat("a.txt")
+    os.utime(write("a.txt", "new"), ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert texts("a.txt") == ["new"]
+    assert load_rows("a.txt")._fingerprint != before._fingerprint
+
+
+def test_iter_rows_is_lazy_and_reports_when_dropped(caplog):
+    assert next(iter_rows(write("a.jsonl", '\n{"text": "a"}\n{broken'))) == {"text": "a"}
+    assert "skipped 1 of 2 rows" in caplog.text
+
+
+def test_folder_splits():
+    for name in ("train-0.txt", "train/1.txt", "dev.txt", "my_test.txt", "README.txt", ".hidden/train.txt"):
+        write(f"data/{name}", name)
+    assert sorted(texts("data")) == ["train-0.txt", "train/1.txt"]
+    assert texts("data", split="validation") == ["dev.txt"]
+    assert texts("data", split="test") == texts("data/my_test.txt", split="test") == ["my_test.txt"]
+    with pytest.raises(ValueError, match="Splits found: 'test', 'train', 'validation'"):
+        load_rows("data", split="other")
+    with pytest.raises(ValueError, match="a file has no split 'test'"):
+        load_rows("data/dev.txt", split="test")
+
+
+def test_folder_reports_files_left_out(caplog):
+    for name in ("b.txt", "latest.txt", "test.txt", "c.pdf"):
+        write(f"data/{name}", name)
+    assert texts("data") == ["b.txt", "latest.txt"]
+    assert "'test.txt'" in caplog.text
+    assert "'c.pdf'" in caplog.text
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_saved_data(streaming):
+    train = datasets.Dataset.from_dict({"Text": ["a", ""], "id": [1, 2]}).with_format("numpy")
+    datasets.DatasetDict(train=train, test=datasets.Dataset.from_dict({"text": ["b"]})).save_to_disk("saved")
+    assert texts("saved", streaming=streaming) == texts("saved/train", streaming=streaming) == ["a"]
+    assert texts("saved", split="test", streaming=streaming) == ["b"]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_hub(hub, streaming):
+    for text in ("old", "new"):
+        data = datasets.Dataset.from_dict({"body": [text, None]})
+        hub.return_value = data.to_iterable_dataset() if streaming else data
+        assert texts("owner/set", config_name="en", split="test", text_column="body", streaming=streaming) == [text]
+    hub.assert_called_with("owner/set", "en", split="test", streaming=streaming)
+    hub.return_value = {"only": hub.return_value}
+    assert texts("owner/set", text_column="body", streaming=streaming) == ["new"]
+
+
+def test_hub_failure(hub):
+    hub.side_effect = ConnectionError("offline")
+    with pytest.raises(ValueError, match=r"owner/set: not a local path.*offline"):
+        load_rows("owner/set")
+
+
+@pytest.mark.parametrize("name", ["data/trian.txt", "data/train", "dta/train.txt", "dta", "./a/b", "a/b/c"])
+def test_a_mistyped_path_never_reaches_the_hub(hub, name):
+    write("data/train.txt", "a")
+    with pytest.raises(FileNotFoundError, match="no such file or folder"):
+        load_rows(name)
+    hub.assert_not_called()
