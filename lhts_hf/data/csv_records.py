@@ -27,6 +27,10 @@ class _Header:
     def width(self) -> int:
         return sum(bool(name.strip()) for name in self.names)
 
+    @property
+    def padded(self) -> bool:
+        return self.width > 1 and all(name.startswith(" ") for name in self.names[1:] if name)
+
 
 def read_csv(path: Path, text_column: str | None, report: Report) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
@@ -39,15 +43,14 @@ def read_csv(path: Path, text_column: str | None, report: Report) -> Iterator[Re
     names = [name.strip() for name in header.names]
     chosen = choose_columns(names, text_column, f"{path}, line {header.line}", report)
     needed = 1 + max(map(names.index, chosen.values()))
-    # Spaces after a delimiter are padding only if the header has them too: a completion may start with one.
-    padded = len(names) > 1 and all(name.startswith(" ") for name in header.names[1:] if name)
 
     lines = read_lines(path, report, MAX_ROW_CHARS)
     for number, _ in lines:
         if number == header.line:
             break
         report.skip("above the header", f"{path}, line {number}")
-    for where, cells in _parse(lines, header.delimiter, padded, path):
+    # Spaces after a delimiter are padding only if the header has them too: a completion may start with one.
+    for where, cells in _parse(lines, header.delimiter, header.padded, path):
         if not any(cell.strip() for cell in cells):
             yield where, None
         elif len(names) > 1 and cells == header.names:
@@ -69,6 +72,7 @@ def _last_named(names: list[str]) -> int:
 
 def _as_header(number: int, text: str, text_column: str | None) -> _Header:
     """Split a line by the delimiter that gives a known column, and among those the most cells."""
+    text = text.replace("\0", "")  # Python 3.10's csv module refuses NUL.
     options = [_Header(number, next(csv.reader([text], delimiter=d)), d) for d in _NO_DELIMITER + _DELIMITERS]
     for option in options:
         option.names = [name.replace('"', "") if name.startswith(' "') else name for name in option.names]
@@ -78,21 +82,30 @@ def _as_header(number: int, text: str, text_column: str | None) -> _Header:
 def _find_header(start: list[tuple[int, str]], text_column: str | None, path: Path) -> _Header:
     lines = [_as_header(number, text, text_column) for number, text in start]
     known = [has_content_column(line.names, text_column) for line in lines]
-    if True in known:
-        index = known.index(True)
-        header = lines[index]
-        if known[index + 1 : index + 2] == [True] and (rival := lines[index + 1]).width > header.width:
-            raise ValueError(
-                f"{path}, line {header.line}: this line or line {rival.line} could be the header. Columns found: "
-                f"{listing(header.names)} or {listing(rival.names)}. Remove the title, or quote the row's text."
-            )
-        # A line in the midst of a table is data, even if one of its cells is the word "text".
-        above = lines[index - 1]
-        if not (index and above.line == header.line - 1 and above.width == header.width > 1):
-            return header
-    widest = max(lines[:5], key=lambda line: line.width)
-    likely = next(line for line in lines if line.width >= min(2, widest.width))
-    raise no_column_error(likely.names, text_column, f"{path}, line {likely.line}")
+    index = known.index(True) if True in known else None
+    # After an odd number of quotes, a line is part of a cell's text.
+    if index is None or sum(text.count('"') for _, text in start[:index]) % 2:
+        least = min(2, max(line.width for line in lines[:3]))
+        likely = next(line for line in lines if line.width >= least)
+        raise no_column_error(likely.names, text_column, f"{path}, line {likely.line}")
+    header = lines[index]
+    if known[index + 1 : index + 2] == [True] and lines[index + 1].width > header.width:
+        upper, lower = header, lines[index + 1]
+    elif index and _continues(lines[index - 1], header):
+        upper, lower = lines[index - 1], header
+    else:
+        return header
+    raise ValueError(
+        f"{path}, line {upper.line}: this line or line {lower.line} could be the header. Columns found: "
+        f"{listing(upper.names)} or {listing(lower.names)}. Remove the title if there is one; otherwise name the "
+        "column to use with --text_column, and quote the row's text."
+    )
+
+
+def _continues(above: _Header, line: _Header) -> bool:
+    """Whether a line looks like the next row of a table, in which case a cell such as "text" may be data."""
+    alike = (above.delimiter, above.width, above.padded) == (line.delimiter, line.width, line.padded)
+    return alike and line.width > 1 and above.line == line.line - 1
 
 
 def _parse(

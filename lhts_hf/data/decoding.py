@@ -112,9 +112,9 @@ def _encoding_from_start(block: bytes, path: Path) -> str | None:
         if block.startswith(mark):
             return encoding
     even, odd = block[0::2].count(0), block[1::2].count(0)
-    if max(even, odd) > max(len(block) // 20, 10 * min(even, odd)):
+    if max(even, odd) > max(1, len(block) // 20, 10 * min(even, odd)):
         return "utf-16-be" if even > odd else "utf-16-le"
-    if even + odd > len(block) // 1000:
+    if even + odd > 2 + len(block) // 1000:
         raise ValueError(f"{path}: this is a binary file, not text. Export the data as UTF-8 text, CSV or JSON Lines.")
     return None
 

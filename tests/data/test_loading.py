@@ -63,6 +63,7 @@ FILES = {
     "semicolon.CSV": table(NUMBERED, ";"),
     "tab.tsv": table(NUMBERED, "\t"),
     "titled.csv": "Our corpus, 2024\n\n" + table(NUMBERED, ";") + ";\n\n",
+    "titled_comma.csv": "Our corpus, 2024\n" + table(NUMBERED),
     "single.csv": "text\n" + "\n".join(TEXTS),
 }
 
@@ -120,6 +121,7 @@ READINGS = {
         {"messages": CHAT[:1]},
     ),
     "late.txt": (b" " * 100 + b"\n" * 70_000 + b"caf\xe9", {"text": "café"}),
+    "nul.txt": ("a stray\0", {"text": "a stray\0"}),
     "no_extension": ("a b", {"text": "a b"}),
 }
 
@@ -132,7 +134,8 @@ def test_single_rows(name):
 
 REFUSALS = {
     "columns.csv": ("Title\nid,body\n1,a\n", "line 2: there is no column.*'id', 'body'.*--text_column"),
-    "word.csv": ("type,body\ntext,a\nimage,b\n", "line 1: there is no column.*'type', 'body'"),
+    "word.csv": ("type,body\ntext,a\nimage,b\n", "line 1: this line or line 2.*'type', 'body'"),
+    "inside.csv": ('id,body\n1,"a\ntext\nb"\n', "line 1: there is no column.*'id', 'body'"),
     "title.csv": ("Prompt\nid,text\n1,a\n", "line 1: this line or line 2 could be the header"),
     "twice.csv": ("text,Text\na,b\n", "line 1: 2 columns could be 'text'"),
     "either.csv": ("text,prompt\na,b\n", "line 1: either text or prompt"),
