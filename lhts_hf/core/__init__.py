@@ -1,0 +1,1 @@
+"""The maths of LHTS, on plain tensors. Needs only torch."""

@@ -1,0 +1,40 @@
+"""The temperatures of a training run: how they are drawn, and the bins that their statistics are kept in."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+RANGE_BINS = 5
+_GRID_POINTS = 2001
+_DENSITY_FLOOR = 0.05
+
+
+class TemperatureSchedule:
+    """A set of temperatures, or with `continuous` the range between the lowest and the highest.
+
+    A set is drawn uniformly. A range is drawn with density proportional to |1/T - 1|, floored: the lookahead has that
+    size, so a row near T = 1 teaches almost nothing.
+    """
+
+    def __init__(self, temperatures: Sequence[float], continuous: bool) -> None:
+        self.low, self.high = min(temperatures), max(temperatures)
+        if continuous and self.low < self.high:
+            self._grid = torch.linspace(self.low, self.high, _GRID_POINTS, dtype=torch.float64)
+            strength = (1 / self._grid - 1).abs()
+            density = strength.clamp(min=_DENSITY_FLOOR * float(strength.max()))
+            self.centers = torch.linspace(self.low, self.high, 2 * RANGE_BINS + 1)[1::2]
+        else:
+            self._grid = torch.tensor(sorted(set(temperatures)), dtype=torch.float64)
+            density = torch.ones_like(self._grid)
+            self.centers = self._grid.float()
+        self._cumulative = density.cumsum(0) / density.sum()
+
+    def draw(self, uniforms: Tensor) -> Tensor:
+        """One float32 temperature for each number in [0, 1)."""
+        chosen = torch.searchsorted(self._cumulative, uniforms.double().cpu().contiguous(), right=True)
+        return self._grid[chosen.clamp(max=len(self._grid) - 1)].float().to(uniforms.device)
+
+    def bins(self, temperatures: Tensor) -> Tensor:
+        """The index of the nearest centre, for each temperature."""
+        return (temperatures[:, None] - self.centers.to(temperatures.device)).abs().argmin(1)
