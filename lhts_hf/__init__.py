@@ -1,0 +1,40 @@
+"""Long Horizon Temperature Scaling for Hugging Face models.
+
+Only the names in `__all__` are public. They load on first use, which keeps `lhts --help` quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .evaluation.callback import TemperedELBOCallback
+    from .evaluation.metrics import metric_path
+    from .lm.modeling import LHTSForCausalLM
+    from .lm.processors import LHTSLogitsProcessor
+    from .training.arguments import LHTSTrainingArguments
+    from .training.trainer import LHTSTrainer
+
+__version__ = "0.1.0"
+__all__ = [
+    "LHTSForCausalLM",
+    "LHTSLogitsProcessor",
+    "LHTSTrainer",
+    "LHTSTrainingArguments",
+    "TemperedELBOCallback",
+    "metric_path",
+]
+
+_MODULES = {
+    "LHTSForCausalLM": "lm.modeling",
+    "LHTSLogitsProcessor": "lm.processors",
+    "LHTSTrainer": "training.trainer",
+    "LHTSTrainingArguments": "training.arguments",
+    "TemperedELBOCallback": "evaluation.callback",
+    "metric_path": "evaluation.metrics",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)

@@ -1,0 +1,1 @@
+"""Finetuning a language model with LHTS."""

@@ -1,0 +1,36 @@
+"""`LHTSTrainingArguments`."""
+
+from dataclasses import dataclass
+
+from transformers import TrainingArguments
+
+from .options import LHTSOptions, option
+
+_REFUSED = {
+    "label_smoothing_factor": "it would change the target",
+    "neftune_noise_alpha": "it would add noise to the reference and to the temperature prefix",
+    "use_liger_kernel": "the loss already runs in chunks, with its own formula",
+    "auto_find_batch_size": "a retried step would be counted twice in the baselines. Lower the batch size yourself",
+    "enable_jit_checkpoint": "the trainer already saves on SIGTERM and Ctrl-C",
+    "deepspeed": "only DDP and FSDP2 are supported",
+    "parallelism_config": "only DDP and FSDP2 are supported",
+}
+
+
+@dataclass
+class LHTSTrainingArguments(LHTSOptions, TrainingArguments):
+    """`TrainingArguments` with the settings of LHTS, which docs/training.md lists."""
+
+    learning_rate: float | None = option(None, "By default 1e-3 with LoRA, and 1e-4 without.")  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        self.check_lhts_options()
+        for name, reason in _REFUSED.items():
+            if getattr(self, name):
+                raise ValueError(f"`{name}` is not supported: {reason}. Remove it.")
+        if not self.average_tokens_across_devices:
+            raise ValueError(
+                "`average_tokens_across_devices=False` is not supported: dividing by each process's own token count "
+                "would change the target. Remove it."
+            )
+        super().__post_init__()

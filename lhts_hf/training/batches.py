@@ -1,0 +1,190 @@
+"""From a collated batch to one that can be trained on: temperatures drawn, completions sampled, scores from p."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..core.estimators import Scores
+from ..core.temperatures import TemperatureSchedule
+from ..core.weights import Segments, find_segments
+from ..data.tokenizing import IGNORED, TEMPERATURE
+from ..lm.decoding import is_end, pick, reference_body, sample_reference, temper
+from ..lm.length import length_costs
+from ..lm.modeling import LHTSForCausalLM
+from ..lm.network import OutputHead, evaluation_mode, mask_if_padded
+from ..lm.prefix import Rows, add_start_tokens, check_context, check_position_ids, pad_left, positions_of
+from ..lm.temperatures import as_temperatures
+from .score_cache import ScoreCache
+
+
+@dataclass
+class Batch:
+    """Rows with their start tokens. `segments` is on the CPU, and its column i is about token i + 1."""
+
+    input_ids: Tensor
+    attention_mask: Tensor
+    temperatures: Tensor
+    segments: Segments
+    scores: Scores | None = None  # known already if the rows were sampled
+
+    @property
+    def live(self) -> Tensor:
+        return self.segments.live.to(self.input_ids.device)
+
+    @property
+    def targets(self) -> Tensor:
+        return self.input_ids[:, 1:][self.live]
+
+    @property
+    def labels(self) -> Tensor:
+        return self.input_ids.masked_fill(~pad(self.live, (1, 0)), IGNORED)
+
+    def hidden_states(self, body: Any) -> Tensor:
+        """Run a body on the rows, and keep the state that each live token is predicted from."""
+        mask = self.attention_mask[:, :-1]
+        inputs = {"attention_mask": mask_if_padded(mask), "use_cache": False}
+        temperatures = self.temperatures.to(mask.device)
+        return body(self.input_ids[:, :-1], positions_of(mask), temperatures, **inputs).last_hidden_state[self.live]
+
+
+def row_uniforms(key: tuple[int, ...], first_row: int, rows: int, columns: int) -> Tensor:
+    """Random numbers that depend only on `key` and on each row's place in the whole step.
+
+    So a row gets the same temperature and sample after a resume, and on any split over processes and micro-batches.
+    """
+    streams = (np.random.default_rng([*key, first_row + row]) for row in range(rows))
+    return torch.from_numpy(np.stack([stream.random(columns, dtype=np.float32) for stream in streams]))
+
+
+@dataclass
+class BatchMaker:
+    model: LHTSForCausalLM
+    schedule: TemperatureSchedule
+    source: str
+    max_new_tokens: int
+    chunk_size: int
+    cache: ScoreCache | None = None
+    _head: tuple[Any, OutputHead] | None = None
+
+    def head(self) -> OutputHead:
+        """p's output layer, prepared once for each device and precision."""
+        reference = self.model._get_reference()
+        key = (reference.device, reference.dtype, torch.is_autocast_enabled(reference.device.type))
+        if self._head is None or self._head[0] != key:
+            with torch.no_grad():
+                self._head = key, OutputHead.of(reference)
+        return self._head[1]
+
+    def prompts(self, inputs: Any) -> Rows:
+        """The rows of a batch, or their masked beginnings if they have completions, padded on the left."""
+        input_ids, keep = inputs["input_ids"], self._mask(inputs).bool()
+        if self.source == "corpus":
+            keep = keep & ((inputs.get("labels", input_ids) != IGNORED) & keep).cumsum(1).eq(0)
+        prompts = [row[kept].tolist() for row, kept in zip(input_ids, keep, strict=True)]
+        return pad_left(prompts, self.model.config.start_token_id, input_ids.device)
+
+    @staticmethod
+    def _mask(inputs: Any) -> Tensor:
+        mask = inputs.get("attention_mask")
+        mask = torch.ones_like(inputs["input_ids"]) if mask is None else mask
+        check_position_ids(inputs.get("position_ids"), mask)
+        return mask
+
+    def make(self, inputs: Any, key: tuple[int, ...], first_row: int) -> Batch:
+        rows = len(inputs["input_ids"])
+        uniforms = row_uniforms(key, first_row, rows, 1 + self.max_new_tokens)
+        if inputs.get(TEMPERATURE) is None:
+            temperatures = self.schedule.draw(uniforms[:, 0])
+        else:
+            temperatures = as_temperatures(inputs[TEMPERATURE], TEMPERATURE, rows)
+        if self.source == "corpus":
+            return self._from_corpus(inputs, temperatures)
+        return self._sample(self.prompts(inputs), temperatures, uniforms[:, 1:])
+
+    def _batch(self, input_ids: Tensor, mask: Tensor, trained: Tensor, temperatures: Tensor) -> Batch:
+        live = (trained & (positions_of(mask) > 0))[:, 1:]
+        ends = is_end(input_ids[:, 1:], self.model._end_token_ids)
+        return Batch(input_ids, mask, temperatures, find_segments(live.cpu(), ends.cpu()))
+
+    def _from_corpus(self, inputs: Any, temperatures: Tensor) -> Batch:
+        labels = inputs.get("labels", inputs["input_ids"])
+        if ((labels != IGNORED) & (labels != inputs["input_ids"])).any():
+            raise ValueError("The collator's `labels` must equal `input_ids`, unshifted, or be -100.")
+        rows = add_start_tokens(inputs["input_ids"], self._mask(inputs), self.model.config.start_token_id)
+        check_context(int(rows.attention_mask.sum(1).max()), self.model.config.context_length, "Lower `max_length`.")
+        trained = pad(labels != IGNORED, (rows.shift, 0))
+        return self._batch(rows.input_ids, rows.attention_mask, trained, temperatures)
+
+    def _sample(self, prompts: Rows, temperatures: Tensor, uniforms: Tensor) -> Batch:
+        device, width, myopic = prompts.input_ids.device, prompts.input_ids.shape[1], self.source == "myopic"
+        samples = sample_reference(
+            self.model._get_reference(),
+            self.head(),
+            (prompts.input_ids, prompts.attention_mask),
+            temperatures.to(device),
+            uniforms.to(device),
+            self.model._end_token_ids,
+            myopic,
+        )
+        batch = self._batch(
+            torch.cat([prompts.input_ids, samples.tokens], 1),
+            torch.cat([prompts.attention_mask, samples.live.long()], 1),
+            pad(samples.live, (width, 0)),
+            temperatures,
+        )
+        log_p, log_s = (pad(part.cpu(), (width - 1, 0)) for part in (samples.log_probs, samples.log_normalizers))
+        log_proposal = 1 / temperatures[:, None] * log_p - log_s if myopic else log_p
+        hidden, settings = samples.hidden[samples.live], self._settings(temperatures)
+        batch.scores = Scores(batch.segments, log_p, log_s, log_proposal, *settings, hidden, self.max_new_tokens)
+        return batch
+
+    def _settings(self, temperatures: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return temperatures, length_costs(self.model.config, temperatures), self.schedule.bins(temperatures)
+
+    def scores(self, batch: Batch) -> Scores:
+        """p's scores for a batch. Sampled tokens do not pass through p's layers again."""
+        return batch.scores or self._score(batch, batch.temperatures[None])[0][0]
+
+    def scores_at_each_bin(self, batch: Batch) -> tuple[list[Scores], list[Tensor]]:
+        """The same rows scored as if they had each bin's temperature, and the entropy of m at each of their tokens."""
+        return self._score(batch, self.schedule.centers[:, None].expand(-1, len(batch.temperatures)), entropies=True)
+
+    def _hidden(self, batch: Batch) -> Tensor:
+        if batch.scores is not None:
+            return batch.scores.hidden
+        if self.cache is not None and (hidden := self.cache.read(batch.labels, batch.input_ids, batch.attention_mask)):
+            return torch.cat(hidden).to(batch.input_ids.device)
+        reference = self.model._get_reference()
+        with evaluation_mode(reference):
+            states = batch.hidden_states(reference_body(reference))
+        if self.cache is not None:
+            self.cache.write(batch.labels, batch.input_ids, batch.attention_mask, states)
+        return states
+
+    @torch.no_grad()
+    def _score(self, batch: Batch, settings: Tensor, entropies: bool = False) -> tuple[list[Scores], list[Tensor]]:
+        """Scores for each row of `settings`, which is (settings, rows) of temperatures."""
+        hidden, head, targets, live = self._hidden(batch), self.head(), batch.targets, batch.segments.live
+        token_temperatures = settings[:, live.nonzero()[:, 0]].to(hidden.device)
+        log_p = torch.zeros(len(targets), device=hidden.device)
+        log_s, entropy = torch.zeros(2, *token_temperatures.shape, device=hidden.device)
+        for begin in range(0, len(targets), self.chunk_size):
+            part = slice(begin, begin + self.chunk_size)
+            log_probs = head(hidden[part]).log_softmax(-1)
+            log_p[part] = pick(log_probs, targets[part])
+            for index, temperatures in enumerate(token_temperatures):
+                log_myopic, log_s[index, part] = temper(log_probs, temperatures[part])
+                if entropies:
+                    entropy[index, part] = -log_myopic.exp().mul_(log_myopic).sum(-1)
+        log_p, *normalizers = (torch.zeros(live.shape).masked_scatter(live, part.cpu()) for part in (log_p, *log_s))
+        results = []
+        for temperatures, log_normalizers in zip(settings, normalizers, strict=True):
+            scores = Scores(batch.segments, log_p, log_normalizers, log_p, *self._settings(temperatures), hidden)
+            if batch.scores is not None:
+                scores = replace(scores, log_proposal=batch.scores.log_proposal, max_length=batch.scores.max_length)
+            results.append(scores)
+        return results, list(entropy.cpu())

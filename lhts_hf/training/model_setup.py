@@ -1,0 +1,111 @@
+"""Getting a model ready to train: its reference and its adapter."""
+
+import copy
+import os
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import nn
+from transformers.activations import NewGELUActivation
+
+from ..lm.adapter import adapter_settings, inject_adapter
+from ..lm.base_models import as_plain_model, load_base, load_causal_lm, pin_base
+from ..lm.loading import load_model
+from ..lm.modeling import LHTSForCausalLM
+from ..lm.network import check_separable
+
+DEFAULT_LOOKAHEAD_RANK = 64
+
+
+def as_lhts_model(model: Any) -> LHTSForCausalLM:
+    """The model to train, from an LHTS model, a stock one, or a name of either."""
+    model = getattr(model, "_orig_mod", model)
+    if isinstance(model, PeftModel):
+        raise ValueError(
+            "LHTSTrainer adds LoRA itself, so that it can scale it by 1 - T: pass the model without peft, and the "
+            "LoraConfig as `peft_config=`. To start from an adapter that you have trained, wrap it with "
+            "`LHTSForCausalLM.from_base`."
+        )
+    if isinstance(model, str | os.PathLike):
+        return load_model(model)
+    if isinstance(model, LHTSForCausalLM):
+        return model
+    if getattr(getattr(model, "config", None), "model_type", None) == "lhts":
+        raise ValueError("This model runs a checkpoint's own code. Load it with `LHTSForCausalLM.from_pretrained`.")
+    return LHTSForCausalLM.from_base(model)
+
+
+def prepare_model(model: LHTSForCausalLM, ref_model: Any, peft_config: Any, lookahead_rank: int | None) -> None:
+    """Fix which model p is, and add what is to be trained."""
+    config, language_model = model.config, model.language_model
+    started = config.adapter is not None or config.base_finetuned
+    if getattr(language_model, "is_quantized", False):
+        raise ValueError("A quantized base model cannot be trained here. Load it in bf16 or float32.")
+    if ref_model is not None and (peft_config is not None or config.adapter is not None):
+        raise ValueError("With LoRA the reference is the model with its adapter off. Remove `ref_model`.")
+    settings = None if peft_config is None else adapter_settings(peft_config)
+    if started and settings is not None and settings != config.adapter:
+        raise ValueError("This model is already set up for training in another way. Remove `peft_config`.")
+    if started and lookahead_rank not in (None, config.lookahead_rank):
+        raise ValueError(f"This model already has `lookahead_rank={config.lookahead_rank}`. Remove the option.")
+    if settings is None and config.adapter is None and language_model.dtype == torch.float16:
+        raise ValueError("float16 weights cannot be trained. Load the model in float32 and set `fp16=True`.")
+    if started:
+        if ref_model is not None:
+            model._set_reference(_frozen(load_base(config, model._origin, ref_model), language_model))
+        model._get_reference()
+        return
+
+    as_plain_model(model._get_reference())
+    if settings is not None:
+        pin_base(config, language_model)
+        inject_adapter(language_model, settings)
+        config.adapter = settings
+    else:
+        reference = language_model
+        if isinstance(ref_model, str | os.PathLike):
+            reference, config.base_model_name_or_path, config.base_model_revision = load_causal_lm(os.fspath(ref_model))
+        elif ref_model is not None:
+            reference = as_plain_model(ref_model.language_model if _is_untrained_wrapper(ref_model) else ref_model)
+            config.base_model_name_or_path, config.base_model_revision = reference.name_or_path, None
+        if reference.get_output_embeddings().weight.shape[0] != language_model.get_output_embeddings().weight.shape[0]:
+            raise ValueError("`ref_model` has another vocabulary size than the model. Both need the same tokens.")
+        if reference is not language_model:
+            check_separable(reference, config.start_token_id)
+        pin_base(config, reference)
+        model._set_reference(_frozen(reference, language_model))
+        config.base_finetuned = True
+    if lookahead_rank is None:
+        lookahead_rank = 0 if settings is None or not config.myopic_skip else DEFAULT_LOOKAHEAD_RANK
+    if lookahead_rank:
+        model._add_lookahead(lookahead_rank)
+
+
+def _is_untrained_wrapper(model: Any) -> bool:
+    return isinstance(model, LHTSForCausalLM) and model.config.adapter is None and not model.config.base_finetuned
+
+
+def _frozen(reference: Any, trained: nn.Module) -> Any:
+    """`reference` without gradients, copied first if it shares weights with the model that is trained."""
+    if set(reference.parameters()) & set(trained.parameters()):
+        reference = copy.deepcopy(reference)
+    return reference.requires_grad_(False).eval()
+
+
+def disable_dropout(model: nn.Module) -> None:
+    """Zero the base model's dropout rates. Its config, and a LoRA dropout that was asked for, are left alone."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Dropout) and ".lora_dropout" not in name:
+            module.p = 0.0
+        for key, value in vars(module).items():
+            if isinstance(value, float) and ("dropout" in key or key == "layerdrop"):
+                setattr(module, key, 0.0)
+
+
+def fuse_activations(model: nn.Module) -> None:
+    """Swap GPT-2's GELU, which is spelled out in eight steps, for torch's single kernel of the same formula."""
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if isinstance(child, NewGELUActivation):
+                setattr(module, name, nn.GELU("tanh"))

@@ -1,0 +1,88 @@
+"""The LHTS loss on a batch, with the streaming state that it needs."""
+
+import torch
+from torch import Tensor
+
+from ..core.chunked_loss import Distribution, TokenLosses, chunked_loss
+from ..core.estimators import ControlVariateEstimator, Estimator, PaperEstimator, Scores, Weights
+from ..core.statistics import Reduce, RunningMean
+from ..lm.modeling import LHTSForCausalLM
+from ..lm.network import OutputHead
+from .batches import Batch, BatchMaker
+from .options import LHTSOptions
+
+_SCALE_FLOOR = 0.1
+_WARM_UP_BATCHES = 64  # bounds the memory of the warm-up under heavy gradient accumulation
+
+
+class Objective:
+    """With `normalize`, each temperature's loss is divided by its running scale, if there are several."""
+
+    def __init__(self, options: LHTSOptions, batches: BatchMaker, normalize: bool) -> None:
+        self.options, self.batches, self.warm = options, batches, False
+        bins, settings = len(batches.schedule.centers), (options.horizon, options.log_weight_clip)
+        self.estimator: Estimator
+        if options.estimator == "paper":
+            self.estimator = PaperEstimator(*settings)
+        else:
+            width = batches.model._get_reference().get_output_embeddings().weight.shape[1]
+            self.estimator = ControlVariateEstimator(*settings, bins, width)
+        self.scale, self.normalize = RunningMean(bins), normalize and bins > 1
+        self.statistics = {**self.estimator.statistics, "scale": self.scale}
+
+    def warm_up(self, batches: list[Batch], reduce: Reduce) -> Tensor:
+        """Start every temperature's baseline and scale from `batches`. Returns p's hidden states for them."""
+        scored, hidden = [], []
+        for batch in batches[:_WARM_UP_BATCHES]:
+            at_bins, entropies = self.batches.scores_at_each_bin(batch)
+            for scores, entropy in zip(at_bins, entropies, strict=True):
+                size = entropy if self.estimator.tempered_teacher else -scores.log_probs[scores.segments.live]
+                self.scale.observe(size, scores.per_token(scores.bins))
+            scored += at_bins
+            hidden.append(at_bins[0].hidden)
+        self.estimator.warm_up(scored, reduce)
+        self.scale.commit(reduce)
+        self.warm = True
+        return torch.cat(hidden)
+
+    def loss(self, model: LHTSForCausalLM, batch: Batch, scores: Scores, weights: Weights) -> TokenLosses:
+        """The summed loss. This must run inside `model.forward`."""
+        hidden = batch.hidden_states(model._body)
+        if model.config.adapter is not None:
+            head = self.batches.head()
+        else:
+            # FSDP gathers and reduces the output layer's weights only around a call of that layer.
+            hidden = hidden + model.get_output_embeddings()(hidden[:0]).sum()
+            head = OutputHead.of(model.language_model)
+        alpha = scores.per_token(1 / scores.temperatures).to(hidden.device)
+        scale = ones = torch.ones_like(alpha)
+        if self.normalize:
+            scale = 1 / self.scale.means(scores.per_token(scores.bins), default=1).clamp(min=_SCALE_FLOOR).to(alpha)
+        return chunked_loss(
+            Distribution(head, hidden, alpha if model.config.myopic_skip else ones),
+            Distribution(self.batches.head(), scores.hidden, alpha if self.estimator.tempered_teacher else ones),
+            [tensor for tensor in (head.weight, head.bias) if tensor is not None],
+            batch.targets,
+            weights.log_loss.to(alpha),
+            scale,
+            teacher_weight=self.estimator.teacher_weight,
+            kl_beta=self.options.kl_beta,
+            chunk_size=self.options.chunk_size,
+        )
+
+    def observe(self, scores: Scores, losses: TokenLosses) -> None:
+        self.estimator.observe(scores)
+        size = losses.cross_entropy if self.estimator.tempered_teacher else losses.loss
+        self.scale.observe(size.cpu(), scores.per_token(scores.bins))
+
+    def commit(self, reduce: Reduce) -> None:
+        for statistic in self.statistics.values():
+            statistic.commit(reduce)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {f"{name}.{key}": value for name, part in self.statistics.items() for key, value in part.state.items()}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        for name, part in self.statistics.items():
+            part.state = {key: state[f"{name}.{key}"].clone() for key in part.state}
+        self.warm = True

@@ -1,0 +1,86 @@
+"""The settings that LHTS adds to `TrainingArguments`. This imports no torch, so that `--help` can read it quickly."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+DEFAULT_RANGE = (0.7, 1.1)
+
+
+def option(default: Any, text: str, **metadata: Any) -> Any:
+    return field(default=default, metadata={"help": text, **metadata})
+
+
+def check_whole(name: str, value: Any, least: int) -> None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < least):
+        raise ValueError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
+
+
+def checked_temperatures(name: str, given: Any) -> list[float]:
+    given = given.tolist() if hasattr(given, "tolist") else given
+    values = list(given) if isinstance(given, list | tuple) else [given]
+    if not values or not all(isinstance(t, int | float) and t is not True and 0 < t < math.inf for t in values):
+        raise ValueError(f"`{name}` must hold finite numbers above 0, not {given!r}.")
+    return [float(value) for value in values]
+
+
+@dataclass
+class LHTSOptions:
+    temperatures: list[float] | None = option(None, "A set of long horizon temperatures to train.")
+    temperature_range: list[float] | None = option(
+        None, "The two ends of a continuous range to train instead. With neither, 0.7 to 1.1."
+    )
+    horizon: int = option(3, "Tokens that each weight covers, its own included. 1 is myopic temperature.")
+    log_weight_clip: float = option(3.0, "Log weights are clipped from above at this. inf turns clipping off.")
+    kl_beta: float = option(0.0, "Weight of the KL term, which holds the model near myopic temperature or p.")
+    estimator: str = option(
+        "control_variate", "`paper` is Algorithm 1. The default has less noise.", choices=("control_variate", "paper")
+    )
+    sample_source: str | None = option(
+        None,
+        "Where completions come from. By default the data set if it has them, else the base model.",
+        choices=("corpus", "reference", "myopic"),
+    )
+    length_policy: str = option(
+        "neutral", "`exact` is p^(1/T) itself, which favours early stops at T < 1.", choices=("neutral", "exact")
+    )
+    max_length: int | None = option(
+        None, "Tokens in a row, the prefix included. By default the model's context, up to 1,024."
+    )
+    max_new_tokens: int | None = option(None, "Tokens sampled for each row. By default 32, if the context allows.")
+    prompt_length: int = option(11, "When sampling, a row with no prompt gives this many of its first tokens as one.")
+    lookahead_rank: int | None = option(
+        None, "Rank of the lookahead term before the output layer. By default 64 with LoRA, and 0, for none, without."
+    )
+    chunk_size: int = option(128, "Tokens whose logits are held at once. It affects only memory and speed.")
+    disable_dropout: bool = option(True, "Switch off the base model's dropout in the trained model too.")
+    score_cache_dir: str | None = option(None, "Keep the reference's states for corpus rows in this folder.")
+    overwrite_output_dir: bool = option(False, "Replace the model and checkpoints that `output_dir` already holds.")
+
+    def check_lhts_options(self) -> None:
+        for name, spec in LHTSOptions.__dataclass_fields__.items():
+            value, choices = getattr(self, name), spec.metadata.get("choices")
+            if value is None and spec.default is not None:
+                raise ValueError(f"`{name}` cannot be None. Leave it out to get {spec.default!r}.")
+            if choices and value is not None and value not in choices:
+                raise ValueError(f"`{name}` must be one of {', '.join(choices)}, not {value!r}.")
+        for name in ("temperatures", "temperature_range"):
+            if getattr(self, name) is not None:
+                setattr(self, name, checked_temperatures(name, getattr(self, name)))
+        if (ends := self.temperature_range) is not None:
+            if self.temperatures is not None:
+                raise ValueError("Give `temperatures` or `temperature_range`, not both.")
+            if len(ends) != 2 or ends[0] >= ends[1]:
+                raise ValueError(f"`temperature_range` must be a low and a higher temperature, not {ends}.")
+        least = {"horizon": 1, "max_length": 2, "max_new_tokens": 1, "prompt_length": 0, "lookahead_rank": 0}
+        for name, bound in {**least, "chunk_size": 1}.items():
+            check_whole(name, getattr(self, name), bound)
+        if not self.log_weight_clip > 0:
+            raise ValueError(f"`log_weight_clip` must be above 0, or inf for none, not {self.log_weight_clip!r}.")
+        if not 0 <= self.kl_beta < math.inf:
+            raise ValueError(f"`kl_beta` must be finite and 0 or more, not {self.kl_beta!r}.")
+        if self.estimator == "paper" and self.sample_source == "myopic":
+            raise ValueError(
+                '`estimator="paper"` needs samples of p, so it cannot use `sample_source="myopic"`. '
+                'Use "reference" or "corpus", or the default estimator.'
+            )

@@ -1,0 +1,315 @@
+"""`LHTSTrainer`."""
+
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+from torch import Tensor
+from transformers import TrainerCallback, set_seed
+from transformers.trainer_utils import align_special_tokens
+
+from ..data.preparing import as_dataset, collate, tokenize_dataset
+from ..data.tokenizing import TEMPERATURE
+from ..lm.length import calibrate_length_costs
+from ..lm.loading import check_tokenizer, find_tokenizer, own_tokenizer
+from .arguments import LHTSTrainingArguments
+from .batches import Batch, BatchMaker
+from .data_setup import choose_schedule, plan_data
+from .durable import DurableTrainer
+from .model_setup import as_lhts_model, disable_dropout, fuse_activations, prepare_model
+from .monitor import Monitor
+from .objective import Objective
+from .score_cache import ScoreCache
+
+_TRAINING, _EVALUATION = 0, 1  # separate streams of random numbers
+_STEPS_PER_SAMPLED_EPOCH = 100
+
+
+class _CommitStatistics(TrainerCallback):
+    def __init__(self, trainer: "LHTSTrainer") -> None:
+        self.trainer = trainer
+
+    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        for part in (self.trainer._objective, self.trainer._monitor):
+            part.commit(self.trainer._sum_over_processes)
+
+
+class LHTSTrainer(DurableTrainer):
+    """Finetunes a model toward p^(1/T), where p is the model as it was.
+
+    Args:
+        model: an `LHTSForCausalLM`, or a stock causal LM or a name, which is wrapped.
+        args: an `LHTSTrainingArguments`.
+        train_dataset: rows of `text`, `prompt` with or without `completion`, `messages`, or `input_ids` with optional
+            `labels`. With none, the trainer samples from the base model.
+        eval_dataset: rows of the same kinds, or a dict of such data sets.
+        processing_class: the tokenizer. Defaults to the model's own. Rows of `input_ids` need none.
+        ref_model: p, if it is not the model's starting point. Not with LoRA.
+        peft_config: a `peft.LoraConfig`. With none, all weights are trained.
+        kwargs: other arguments of `Trainer`, such as `callbacks`.
+    """
+
+    loss_is_scaled_for_ga = True
+
+    def __init__(
+        self,
+        model: Any,
+        args: LHTSTrainingArguments | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        *,
+        ref_model: Any = None,
+        peft_config: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        args = args or LHTSTrainingArguments()
+        if not isinstance(args, LHTSTrainingArguments):
+            raise ValueError(f"`args` must be an LHTSTrainingArguments, not {type(args).__name__}.")
+        for name in ("model_init", "compute_loss_func"):
+            if kwargs.get(name) is not None:
+                raise ValueError(f"`{name}` is not supported: LHTSTrainer fixes its reference and its loss. Remove it.")
+        if args.n_gpu > 1:
+            raise ValueError("DataParallel is not supported. Use `accelerate launch`, or make one GPU visible.")
+        set_seed(args.seed)  # the adapter is drawn before `Trainer` seeds
+        model = as_lhts_model(model)
+        expected = own_tokenizer(model)
+        check_tokenizer(processing_class, expected)
+        tokenizer = processing_class or expected
+        if tokenizer is not None:  # `Trainer.train` does this too, but the rows are tokenized before that
+            align_special_tokens(model, tokenizer)
+
+        given = None if train_dataset is None else as_dataset(train_dataset)
+        self._plan = plan_data(args, model, tokenizer, given)
+        self.args = args
+        if given is None:
+            rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size * _STEPS_PER_SAMPLED_EPOCH
+            starts = [[model.config.start_token_id]] * rows
+            train_dataset = datasets.Dataset.from_dict({"input_ids": starts, "labels": starts})
+        else:
+            train_dataset = self._tokenized(given)
+        eval_dataset = self._tokenized(eval_dataset)
+
+        prepare_model(model, ref_model, peft_config, args.lookahead_rank)
+        if args.disable_dropout:
+            disable_dropout(model)
+        for network in (model, model._get_reference()):
+            fuse_activations(network)
+        if args.learning_rate is None:
+            args.learning_rate = 1e-4 if model.config.adapter is None else 1e-3
+        if args.accelerator_config.dispatch_batches is None:  # dispatching joins batches, whose widths differ
+            args.accelerator_config.dispatch_batches = False
+        super().__init__(model, args, data_collator or collate, train_dataset, eval_dataset, tokenizer, **kwargs)
+        self._check_setup()
+
+        schedule = choose_schedule(args, train_dataset)
+        self._batches = BatchMaker(model, schedule, self._plan.source, self._plan.max_new_tokens, args.chunk_size)
+        if args.score_cache_dir is not None:
+            self._batches.cache = ScoreCache(args.score_cache_dir, model._get_reference(), args.mixed_precision)
+        self._objective = Objective(args, self._batches, normalize=True)
+        self._eval_objective: Objective | None = None
+        self._eval_rows = 0
+        self._monitor = Monitor(schedule.centers)
+        model.config.length_policy = args.length_policy
+        self.add_callback(_CommitStatistics(self))
+
+    def _check_setup(self) -> None:
+        """Refuse what can be seen only once accelerate has read its own configuration."""
+        if self.is_deepspeed_enabled or (self.is_fsdp_enabled and not self.accelerator.is_fsdp2):
+            raise ValueError("DeepSpeed and FSDP1 are not supported. Use DDP, or FSDP with `fsdp_version: 2`.")
+        if self.args.fsdp and not self.is_fsdp_enabled:
+            raise ValueError("`fsdp` was asked for, but accelerate would run without sharding. FSDP needs GPUs.")
+        if self.is_fsdp_enabled and self.model.config.adapter is not None:
+            raise ValueError("FSDP with LoRA is not supported, as the reference stays whole on each device. Use DDP.")
+        if self.optimizer is not None:
+            known = {weight for group in self.optimizer.param_groups for weight in group["params"]}
+            if any(weight.requires_grad and weight not in known for weight in self.model.parameters()):
+                raise ValueError(
+                    "The optimizer in `optimizers` lacks some trained weights, such as those that the trainer adds. "
+                    "Pass `optimizer_cls_and_kwargs` instead."
+                )
+
+    def _tokenized(self, data: Any) -> Any:
+        if data is None:
+            return None
+        if isinstance(data, dict):
+            return {name: self._tokenized(part) for name, part in data.items()}
+        with self.args.main_process_first():
+            return tokenize_dataset(as_dataset(data), self._plan.tokenize)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        known = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        if not (eval_dataset is None or isinstance(eval_dataset, str) or any(eval_dataset is part for part in known)):
+            eval_dataset = self._tokenized(eval_dataset)
+        return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return super().get_test_dataloader(self._tokenized(test_dataset))
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        finally:  # accelerate leaves autocast on `forward`, which would round the logits of later calls
+            self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+
+    # Batches
+
+    def _make_batches(self, collated: list[Any], key: tuple[int, ...], first_row: int = 0) -> tuple[list[Batch], int]:
+        """Batches for this process's share of a step, and the number of rows in the whole step."""
+        collated = [self._prepare_inputs(inputs) for inputs in collated]
+        sizes = torch.zeros(len(collated), self.accelerator.num_processes, dtype=torch.long)
+        sizes[:, self.accelerator.process_index] = torch.tensor([len(inputs["input_ids"]) for inputs in collated])
+        sizes = self._sum_over_processes(sizes)
+        firsts = (sizes.flatten().cumsum(0).view_as(sizes) - sizes)[:, self.accelerator.process_index] + first_row
+        with self.accelerator.autocast():
+            self._calibrate()
+            made = zip(collated, firsts.tolist(), strict=True)
+            return [self._batches.make(inputs, (self.args.seed, *key), first) for inputs, first in made], int(sizes.sum())
+
+    def _calibrate(self) -> None:
+        """Fix the length costs, on the prompts of the first rows of the training data."""
+        config = self.model.config
+        if config.length_policy == "neutral" and config.length_costs is None:
+            rows = [row for row, _ in zip(self.train_dataset, range(16), strict=False)]
+            calibrate_length_costs(self.model, self._batches.prompts(self._prepare_inputs(collate(rows))))
+            costs = torch.tensor(config.length_costs["costs"], dtype=torch.float64)
+            config.length_costs["costs"] = self._sum_over_processes(costs * (self.accelerator.process_index == 0)).tolist()
+
+    def _token_count(self, batches: list[Batch]) -> Tensor:
+        count = torch.tensor([sum(int(batch.segments.live.sum()) for batch in batches)])
+        return self._sum_over_processes(count)[0].clamp(min=1)
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> tuple[list[Any], Any]:
+        """Draw the temperatures and the samples of one optimizer step, and count its tokens over all processes."""
+        collated = [inputs for _, inputs in zip(range(num_batches), epoch_iterator, strict=False)]
+        if not collated:
+            return [], None
+        batches, _ = self._make_batches(collated, (_TRAINING, self.state.global_step))
+        self._begin_training(batches)
+        return [self._as_inputs(batch) for batch in batches], self._token_count(batches)
+
+    @staticmethod
+    def _as_inputs(batch: Batch) -> dict[str, Any]:
+        named = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask, "labels": batch.labels}
+        return {**named, TEMPERATURE: batch.temperatures, "lhts_batch": batch}
+
+    def _begin_training(self, batches: list[Batch]) -> None:
+        """Before the first step: warm up the streaming state, and record in the model what it is trained for."""
+        schedule, config = self._batches.schedule, self.model.config
+        for batch in batches:
+            if batch.temperatures.min() < schedule.low - 1e-5 or batch.temperatures.max() > schedule.high + 1e-5:
+                raise ValueError(
+                    f"A row's `{TEMPERATURE}` is outside {schedule.low:g} to {schedule.high:g}. Set `temperatures` "
+                    "or `temperature_range` to cover the values in the data."
+                )
+        if self._objective.warm:
+            return
+        with self.accelerator.autocast():
+            hidden = self._objective.warm_up(batches, self._sum_over_processes).float()
+        if self.model.lookahead is not None and config.trained_temperatures is None:
+            sums = torch.stack([torch.ones_like(hidden).sum(0), hidden.sum(0), hidden.square().sum(0)])
+            count, total, squares = self._sum_over_processes(sums)
+            mean = total / count.clamp(min=1)
+            std = (squares / count.clamp(min=1) - mean**2).clamp(min=0).sqrt()
+            self.model.lookahead.calibrate(mean, std, self.model._get_reference().get_output_embeddings().weight)
+        self._mark_trained()
+
+    def _mark_trained(self) -> None:
+        schedule, config = self._batches.schedule, self.model.config
+        config.trained_temperatures, config.horizon = [schedule.low, schedule.high], self.args.horizon
+        if schedule.low == schedule.high:
+            self.model.generation_config.long_horizon_temperature = schedule.low
+
+    # The loss
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """The LHTS loss of a batch, divided by the number of trained tokens in the whole optimizer step."""
+        batch = inputs.get("lhts_batch")
+        if batch is None:
+            batch = self._make_batches([inputs], (_TRAINING, self.state.global_step))[0][0]
+            self._begin_training([batch])
+        objective = self._eval_objective or self._objective
+        with self.accelerator.autocast():
+            scores = self._batches.scores(batch)
+        weights = objective.estimator.weights(scores)
+        losses = model(_loss=lambda unwrapped: objective.loss(unwrapped, batch, scores, weights))
+        if not losses.total.isfinite():
+            raise FloatingPointError(self._explain_non_finite(scores.log_normalizers, weights.importance))
+        if model.training:
+            objective.observe(scores, losses)
+            self._monitor.observe(scores.per_token(scores.bins), weights, losses)
+        count = self._token_count([batch]) if num_items_in_batch is None else num_items_in_batch
+        loss = losses.total * (self.accelerator.num_processes / float(count))  # the processes' gradients are averaged
+        return (loss, {"loss": loss}) if return_outputs else loss
+
+    def _explain_non_finite(self, log_normalizers: Tensor, importance: Tensor) -> str:
+        if not log_normalizers.isfinite().all():
+            cause = "The base model's own predictions are not finite: check its weights, and prefer `bf16` to `fp16`."
+        elif not importance.isfinite().all():
+            cause = f"The importance weights overflowed: lower `log_weight_clip` ({self.args.log_weight_clip:g})."
+        else:
+            cause = f"The likely cause is too high a `learning_rate` ({self.args.learning_rate:g}), or `fp16`."
+        return f"The loss is not finite at step {self.state.global_step + 1}. {cause} Saved checkpoints are intact."
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        super().log({**logs, **self._monitor.flush()} if "loss" in logs else logs, start_time)
+
+    # Evaluation
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """Evaluate with baselines fitted to the first batch, so that `eval_loss` depends only on the weights."""
+        self._eval_objective, self._eval_rows = Objective(self.args, self._batches, normalize=False), 0
+        try:
+            return super().evaluation_loop(*args, **kwargs)
+        finally:
+            self._eval_objective = None
+            if not self.is_in_train:
+                self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+
+    @torch.no_grad()
+    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None) -> Any:
+        """The loss and, if wanted, q_T's logits and the labels, both for the rows with their start tokens."""
+        (batch,), rows = self._make_batches([inputs], (_EVALUATION, 0), self._eval_rows)
+        self._eval_rows += rows
+        if self._eval_objective is not None and not self._eval_objective.warm:
+            with self.accelerator.autocast():
+                self._eval_objective.warm_up([batch], self._sum_over_processes)
+        loss = self.compute_loss(model, self._as_inputs(batch))
+        if prediction_loss_only:
+            return loss, None, None
+        output = model(batch.input_ids, batch.attention_mask, long_horizon_temperature=batch.temperatures)
+        return loss, output.logits, batch.labels
+
+    # What a checkpoint holds beyond the Trainer's own files
+
+    def _run_record(self) -> dict[str, Any]:
+        config, schedule = self.model.config, self._batches.schedule
+        settings = {
+            **{name: getattr(self.args, name) for name in ("estimator", "horizon", "length_policy")},
+            **{name: getattr(config, name) for name in ("myopic_skip", "start_token_id", "adapter", "lookahead_rank")},
+            "sample_source": self._plan.source,
+            "temperatures": [round(value, 5) for value in (schedule.low, *schedule.centers.tolist(), schedule.high)],
+        }
+        return {"settings": settings, "base_model": config.base_model_checksums, "length_costs": config.length_costs}
+
+    def _statistics(self) -> dict[str, Tensor]:
+        return self._objective.state_dict()
+
+    def _restore(self, folder: Path, record: dict[str, Any], statistics: dict[str, Tensor]) -> None:
+        own = self._run_record()
+        if not set(own["base_model"]) & set(record["base_model"]):
+            raise ValueError(f"Wrong base model: {folder} was trained from other weights. Start from the same model.")
+        for name, value in record["settings"].items():
+            if own["settings"][name] != value:
+                raise ValueError(
+                    f"{folder} was trained with `{name}` = {value!r}, and this run has {own['settings'][name]!r}. "
+                    "Resume with the same setting, or load the checkpoint as the model of a new run."
+                )
+        check_tokenizer(self.processing_class, find_tokenizer((str(folder), None)))
+        self.model.config.length_costs = record["length_costs"]
+        self._objective.load_state_dict(statistics)
+        self._mark_trained()
