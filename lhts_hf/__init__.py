@@ -1,9 +1,12 @@
 """Long Horizon Temperature Scaling for Hugging Face models.
 
-Only the names in `__all__` are public. They load on first use, which keeps `lhts --help` quick.
+Only the names in `__all__` are public. They load on first use.
 """
 
+import sys
 from importlib import import_module
+from itertools import pairwise
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -38,3 +41,9 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+
+
+# Importing the package registers the model with transformers' auto classes. That takes seconds, so the command, whose
+# `--help` should be quick, leaves it until it needs the model.
+if Path(sys.argv[0]).stem != "lhts" and ("-m", __name__) not in pairwise(sys.orig_argv):
+    import_module(".lm.modeling", __name__)

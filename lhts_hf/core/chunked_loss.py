@@ -39,8 +39,9 @@ class _KnownGradient(torch.autograd.Function):
         return None, None, *(gradient * outer[0] for gradient in ctx.saved_tensors)
 
 
-def _row_dots(left: Tensor, right: Tensor) -> Tensor:
-    return (left * right).sum(-1)
+def _into_log_probs(logits: Tensor, inverse_temperatures: Tensor) -> Tensor:
+    """Overwrites `logits`: on a CPU, getting fresh memory of this size costs more than the arithmetic."""
+    return torch.log_softmax(logits.mul_(inverse_temperatures[:, None]), -1, out=logits)
 
 
 def chunked_loss(
@@ -71,11 +72,11 @@ def chunked_loss(
         hidden = student.hidden[part].detach().requires_grad_(wants_gradient)
         logits = student.head(hidden)
         with torch.no_grad():
-            log_q = (logits * student.inverse_temperatures[part, None]).log_softmax(-1)
-            log_teacher = teacher.head(teacher.hidden[part]).mul_(teacher.inverse_temperatures[part, None])
-            log_teacher = log_teacher.log_softmax(-1)
+            log_q = _into_log_probs(logits.detach(), student.inverse_temperatures[part])
+            log_teacher = _into_log_probs(teacher.head(teacher.hidden[part]), teacher.inverse_temperatures[part])
             target = log_teacher.exp()
-            entropy[part], cross_entropy[part] = -_row_dots(target, log_teacher), -_row_dots(target, log_q)
+            entropy[part] = -log_teacher.mul_(target).sum(-1)
+            cross_entropy[part] = -torch.mul(target, log_q, out=log_teacher).sum(-1)
             log_q_token[part] = log_q.gather(1, tokens[part, None])[:, 0]
             if not wants_gradient:
                 continue

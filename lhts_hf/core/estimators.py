@@ -28,6 +28,14 @@ class Scores:
     bins: Tensor  # (rows,)
     hidden: Tensor  # (live tokens, width), on p's device: the state that each token was predicted from
     max_length: int | None = None  # the fixed cap on a segment's length, if the rows were sampled
+    after_repeat: Tensor | None = None  # steps that may earn no more than the average step does
+
+    @property
+    def repeat_costs(self) -> Tensor:
+        """What is taken off log S at each step, beyond the length cost."""
+        if self.after_repeat is None:
+            return torch.zeros_like(self.log_normalizers)
+        return (self.log_normalizers - self.length_costs[:, None]).clamp(min=0) * self.after_repeat
 
     def per_token(self, row_values: Tensor) -> Tensor:
         """Spread one value a row over the row's live tokens."""
@@ -81,10 +89,13 @@ class PaperEstimator(Estimator):
 
     def weights(self, scores: Scores) -> Weights:
         sums, index = self._sums(scores)
-        excess = {name: sums[name] - mean.means(torch.zeros_like(index), index) for name, mean in self.baselines.items()}
+        excess = {
+            name: sums[name] - mean.means(torch.zeros_like(index), index) for name, mean in self.baselines.items()
+        }
         log_weights = (
             scores.per_token(1 / scores.temperatures - 1) * excess["log_probs"]
             - scores.per_token(scores.length_costs) * excess["lengths"]
+            - suffix_sums(scores.repeat_costs, scores.segments, 1, self.horizon)[scores.segments.live]
         )
         weights = clipped_weights(log_weights, self.clip)
         return Weights(weights, weights, log_weights > self.clip)
@@ -114,7 +125,7 @@ class ControlVariateEstimator(Estimator):
         """For each live token: log r, the log lookahead, the size that it scales with, and the index."""
         segments, alpha = scores.segments, 1 / scores.temperatures[:, None]
         log_ratios = alpha * scores.log_probs - scores.log_normalizers - scores.log_proposal
-        steps = scores.log_normalizers - scores.length_costs[:, None]
+        steps = scores.log_normalizers - scores.length_costs[:, None] - scores.repeat_costs
         lookahead = log_lookahead(steps, log_ratios, segments, self.horizon)[segments.live]
         index = segments.index[segments.live]
         ahead = torch.full_like(index, self.horizon - 1)

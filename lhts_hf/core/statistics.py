@@ -53,6 +53,7 @@ class RunningRidge:
     """Fits target = factor * (weights . features + constant) by ridge regression, until it has seen enough."""
 
     TOKENS_PER_FEATURE = 200
+    PRIOR_PER_FEATURE = 8  # the penalty, in tokens
 
     def __init__(self, width: int) -> None:
         self.state = {
@@ -90,6 +91,11 @@ class RunningRidge:
             means = moments[-1] / mass
             centred = moments[:-1] - moments[-1, :-2, None] * means
             variances = centred.diagonal().clamp(min=0)
-            penalty = (variances + 1e-3 * variances.mean() + 1e-6 * mass) * width / self.state["count"]
+            penalty = (
+                (variances + 1e-3 * variances.mean() + 1e-6 * mass)
+                * self.PRIOR_PER_FEATURE
+                * width
+                / self.state["count"]
+            )
             slopes = torch.linalg.solve(centred[:, :-2] + penalty.diag(), centred[:, -1])
             self.state["weights"] = torch.cat([slopes, (means[-1] - means[:-2] @ slopes)[None]])

@@ -48,3 +48,16 @@ def log_lookahead(log_normalizers: Tensor, log_ratios: Tensor, segments: Segment
 def clipped_weights(log_weights: Tensor, clip: float) -> Tensor:
     """exp(min(log_weights, clip)), for any shape, in float32 and without gradient."""
     return log_weights.detach().double().clamp(max=clip).exp().float()
+
+
+def ends_a_repeat(input_ids: Tensor, mask: Tensor, n: int) -> Tensor:
+    """Whether each token completes an n-gram that occurred earlier in its row. Never, for n = 0."""
+    repeated = torch.zeros(input_ids.shape, dtype=torch.bool)
+    for row, (ids, keep) in enumerate(zip(input_ids.tolist(), mask.tolist(), strict=True) if n else ()):
+        columns = [column for column, kept in enumerate(keep) if kept]
+        first_end: dict[tuple[int, ...], int] = {}
+        for stop in range(n, len(columns) + 1):
+            gram = tuple(ids[column] for column in columns[stop - n : stop])
+            if first_end.setdefault(gram, stop) != stop:
+                repeated[row, columns[stop - 1]] = True
+    return repeated

@@ -71,7 +71,9 @@ class RowTokenizer:
     vocabulary_size: int
     max_length: int
     prompt_length: int | None = None
-    strict_limit: int | None = None  # ready-made `input_ids` longer than this are an error, and are otherwise kept whole
+    strict_limit: int | None = (
+        None  # ready-made `input_ids` longer than this are an error, and are otherwise kept whole
+    )
     split_input_ids: bool = True
 
     def __call__(self, row: Row) -> Iterator[dict[str, Any]]:
@@ -147,7 +149,9 @@ class RowTokenizer:
         """A tokenized row without its padding and its start token."""
         ids = list(row["input_ids"] or [])
         labels = ids if row.get("labels") is None else list(row["labels"])
-        if len(labels) != len(ids) or any(label not in (token, IGNORED) for token, label in zip(ids, labels, strict=True)):
+        if len(labels) != len(ids) or any(
+            label not in (token, IGNORED) for token, label in zip(ids, labels, strict=True)
+        ):
             raise ValueError("`labels` must equal `input_ids`, unshifted, with -100 where a token is not trained.")
         positions = row.get("position_ids")
         if len(row.get("seq_lengths") or []) > 1 or (positions and list(positions) != list(range(len(ids)))):
@@ -160,7 +164,9 @@ class RowTokenizer:
         begin = int(ids[:1] == [self.start_token_id])
         return ids[begin:], labels[begin:]
 
-    def _prompts(self, row: Row, prompt: list[int], completion: list[int]) -> Iterator[tuple[list[int], list[int], int]]:
+    def _prompts(
+        self, row: Row, prompt: list[int], completion: list[int]
+    ) -> Iterator[tuple[list[int], list[int], int]]:
         if not prompt and kind_of(row) in ("text", "input_ids"):
             if completion and completion[-1] in self.end_token_ids:
                 completion = completion[:-1]

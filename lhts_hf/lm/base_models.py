@@ -89,7 +89,7 @@ def as_plain_model(model: Any) -> Any:
     return model
 
 
-def load_base(config: Any, origin: dict[str, Any], ref_model: Any = None, **kwargs: Any) -> Any:
+def load_base(config: Any, origin: dict[str, Any], ref_model: Any = None, /, **kwargs: Any) -> Any:
     """The p of a checkpoint: `ref_model` if given, else the named model, else the copy saved beside it.
 
     `origin` holds the checkpoint's `name`, `revision` and `subfolder`, and the options for reaching the Hub.

@@ -7,7 +7,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
 
 from .base_models import ACCESS_OPTIONS, REFERENCE_FOLDER, is_adapter_weight, load_base
@@ -43,14 +43,13 @@ class LHTSPreTrainedModel(PreTrainedModel):
         name = os.fspath(pretrained_model_name_or_path)
         access = {key: kwargs[key] for key in (*ACCESS_OPTIONS, "revision", "subfolder") if kwargs.get(key)}
         config = kwargs.pop("config", None)
-        if not isinstance(config, LHTSConfig):
+        if isinstance(config, PreTrainedConfig):  # perhaps an instance of another copy of this code
+            saved = config.to_dict()
+        else:
             saved = LHTSConfig.get_config_dict(config or name, **access)[0]
-            if saved.get("model_type") != LHTSConfig.model_type:
-                raise ValueError(
-                    f"{name} is not an LHTS checkpoint. To wrap a stock model, use `LHTSForCausalLM.from_base`."
-                )
-            config = LHTSConfig.from_dict(saved)
-        config = copy.deepcopy(config)
+        if saved.get("model_type") != LHTSConfig.model_type:
+            raise ValueError(f"{name} is not an LHTS checkpoint. To wrap a stock model, use `LHTSForCausalLM.from_base`.")
+        config = LHTSConfig.from_dict(saved)
         for key in [key for key in kwargs if key in LHTSConfig.__annotations__ or key == "use_cache"]:
             setattr(config, key, kwargs.pop(key))
         wants_report = kwargs.pop("output_loading_info", False)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .network import OutputHead, call_with_positions, cast_once, evaluation_mode, mask_if_padded
+from .network import OutputHead, call_with_positions, evaluation_mode, mask_if_padded
 from .prefix import positions_of
 
 
@@ -100,7 +100,7 @@ def sample_reference(
     """Continue `prompts` (ids and mask) from m, or from p, for up to one token for each column of `uniforms`."""
     rows = torch.arange(len(uniforms), device=uniforms.device)
     steps = []
-    with evaluation_mode(language_model), cast_once(language_model):
+    with evaluation_mode(language_model):
         decoder = Decoder(reference_body(language_model), *prompts, torch.ones_like(temperatures))
         for step in range(uniforms.shape[1]):
             log_probs = head(decoder.hidden).log_softmax(-1)

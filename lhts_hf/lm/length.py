@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .decoding import sample_reference
+from .frozen_linear import FrozenLinear
 from .network import OutputHead
 from .prefix import Rows
 
@@ -30,17 +31,18 @@ def calibrate_length_costs(model: Any, prompts: Rows) -> None:
     steps = max(1, min(_STEPS, (config.context_length or longest + _STEPS) - longest))
     uniforms = torch.rand(_SAMPLES, steps, generator=torch.Generator().manual_seed(0)).to(device)
     # Short prompts share one batch. Long ones take a batch for each temperature, to bound the cache.
-    costs = []
+    costs, products = [], FrozenLinear()
     for grid in torch.tensor(_GRID, device=device).split(len(_GRID) if longest <= 2 * _STEPS else 1):
         chosen = rows.repeat(len(grid))
-        samples = sample_reference(
-            reference,
-            head,
-            (prompts.input_ids[chosen], prompts.attention_mask[chosen]),
-            grid.repeat_interleave(_SAMPLES),
-            uniforms.repeat(len(grid), 1),
-            model._end_token_ids,
-        )
+        with products:
+            samples = sample_reference(
+                reference,
+                head,
+                (prompts.input_ids[chosen], prompts.attention_mask[chosen]),
+                grid.repeat_interleave(_SAMPLES),
+                uniforms.repeat(len(grid), 1),
+                model._end_token_ids,
+            )
         totals, counts = (part.reshape(len(grid), -1).sum(1) for part in (samples.log_normalizers, samples.live))
         costs += (totals / counts).tolist()
     config.length_costs = {"temperatures": list(_GRID), "costs": costs}

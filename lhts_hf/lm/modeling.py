@@ -137,7 +137,10 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):  # type: ignore
         if not self.config.base_finetuned:
             return self.language_model
         if self._reference is None:
-            options = {"dtype": self.dtype, "config": type(self.config.text_config)(**self.config.text_config.to_dict())}
+            options = {
+                "dtype": self.dtype,
+                "config": type(self.config.text_config)(**self.config.text_config.to_dict()),
+            }
             self._set_reference(load_base(self.config, self._origin, **options).requires_grad_(False))
         return self._reference.to(self.device).eval()
 
@@ -261,7 +264,8 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):  # type: ignore
         return input_ids, unmask_slots(mask, added), added
 
 
-AutoConfig.register(LHTSConfig.model_type, LHTSConfig, exist_ok=True)
-AutoModelForCausalLM.register(LHTSConfig, LHTSForCausalLM, exist_ok=True)
+if __name__.startswith("lhts_hf."):  # a checkpoint's copy of this file must not claim other checkpoints
+    AutoConfig.register(LHTSConfig.model_type, LHTSConfig, exist_ok=True)
+    AutoModelForCausalLM.register(LHTSConfig, LHTSForCausalLM, exist_ok=True)
 LHTSConfig.register_for_auto_class()
 LHTSForCausalLM.register_for_auto_class("AutoModelForCausalLM")

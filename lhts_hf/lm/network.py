@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+
+from .frozen_linear import autocast_dtype
 
 
 @cache
@@ -39,25 +40,6 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-
-
-@contextmanager
-def cast_once(language_model: Any) -> Iterator[None]:
-    """Under autocast, cast the body's matrices once for a whole decode. Autocast recasts frozen ones at every token."""
-    dtype = autocast_dtype(language_model.device)
-    layers = [module for module in language_model.base_model.modules() if type(module) in (nn.Linear, Conv1D)]
-    originals = {weight: weight.data for layer in layers for weight in layer.parameters()} if dtype else {}
-    try:
-        for weight, original in originals.items():
-            weight.data = original.to(dtype)
-        yield
-    finally:
-        for weight, original in originals.items():
-            weight.data = original
 
 
 def finish_logits(logits: Tensor, config: Any) -> Tensor:

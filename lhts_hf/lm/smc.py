@@ -10,8 +10,9 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 
 from .decoding import Decoder, draw, pick, reference_body, temper
+from .frozen_linear import FrozenLinear
 from .length import length_costs
-from .network import OutputHead, cast_once, evaluation_mode
+from .network import OutputHead, evaluation_mode
 
 RESAMPLE_BELOW = 0.75  # of the number of particles, in effective sample size
 LOOKAHEAD_DECAY = 0.5
@@ -27,6 +28,7 @@ class ParticleOutput(ModelOutput):
         log_weights: (rows, num_particles), normalised within each pool.
         effective_sample_size: (rows,), of the final weights.
         log_normalizer: (rows,), the log of an unbiased estimate of Z.
+        log_probs: (rows,), log p of the new tokens in `sequences`.
     """
 
     sequences: Tensor
@@ -34,30 +36,45 @@ class ParticleOutput(ModelOutput):
     log_weights: Tensor | None = None
     effective_sample_size: Tensor | None = None
     log_normalizer: Tensor | None = None
+    log_probs: Tensor | None = None
 
 
 class PairedDecoder:
-    """Next-token distributions of p and q_T for the same rows, in as few passes as the model allows."""
+    """Next-token distributions of p and q_T for the same rows, in as few passes as the model allows.
 
-    def __init__(self, model: Any, input_ids: Tensor, mask: Tensor, temperatures: Tensor) -> None:
+    With `myopic`, m stands in for q_T.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        input_ids: Tensor,
+        mask: Tensor,
+        temperatures: Tensor,
+        heads: list[OutputHead],
+        myopic: bool = False,
+    ) -> None:
         reference, ones = model._get_reference(), torch.ones_like(temperatures)
-        self.myopic_skip, self.temperatures = model.config.myopic_skip, temperatures
-        self.heads = [OutputHead.of(reference)]
-        self.stacked = reference is model.language_model and model._has_learned()
+        self.divide, self.temperatures, self.heads = myopic or model.config.myopic_skip, temperatures, heads
+        self.stacked = not myopic and reference is model.language_model and model._has_learned()
         if self.stacked:  # p is this same network at T = 1, so both ride in one batch
             both = torch.cat([ones, temperatures])
             self.decoders = [Decoder(model._body, input_ids.repeat(2, 1), mask.repeat(2, 1), both)]
         else:
             self.decoders = [Decoder(reference_body(reference), input_ids, mask, ones)]
-        if reference is not model.language_model:
-            self.heads.append(OutputHead.of(model.language_model))
+        if not myopic and reference is not model.language_model:
             self.decoders.append(Decoder(model._body, input_ids, mask, temperatures))
+
+    @staticmethod
+    def heads_of(model: Any) -> list[OutputHead]:
+        """p's output layer, then q_T's if it has its own."""
+        return [OutputHead.of(network) for network in dict.fromkeys([model._get_reference(), model.language_model])]
 
     def log_probs(self) -> tuple[Tensor, Tensor]:
         """log p and log q_T, each (rows, vocabulary)."""
-        logits = [head(decoder.hidden) for head, decoder in zip(self.heads, self.decoders, strict=True)]
+        logits = [head(decoder.hidden) for head, decoder in zip(self.heads, self.decoders, strict=False)]
         p, q = logits[0].chunk(2) if self.stacked else (logits[0], logits[-1])
-        return p.log_softmax(-1), (q / self.temperatures[:, None] if self.myopic_skip else q).log_softmax(-1)
+        return p.log_softmax(-1), (q / self.temperatures[:, None] if self.divide else q).log_softmax(-1)
 
     def advance(self, tokens: Tensor) -> None:
         for decoder in self.decoders:
@@ -107,17 +124,19 @@ def sample_particles(
     process: Callable[[Tensor, Tensor], Tensor] | None,
     should_stop: Callable[[Tensor, Any], Tensor],
     pad_token_id: int,
+    myopic: bool = False,
 ) -> ParticleOutput:
     """Run one pool on each `num_particles` consecutive rows of `prompts` (ids and mask), which must be equal.
 
     `process` turns log q_T into the proposal's scores, and `should_stop` marks finished rows, as in `generate`.
+    With `myopic` the proposal is m, whatever the model has learned.
     """
     sequences, device = prompts[0], temperatures.device
     costs = length_costs(model.config, temperatures)
-    log_weights, lookahead = torch.zeros_like(temperatures), torch.zeros_like(temperatures)
+    log_weights, log_probs, lookahead = (torch.zeros_like(temperatures) for _ in range(3))
     live = torch.ones_like(temperatures, dtype=torch.bool)
-    with evaluation_mode(model), cast_once(model.language_model):
-        decoder = PairedDecoder(model, *prompts, temperatures)
+    with evaluation_mode(model), FrozenLinear():
+        decoder = PairedDecoder(model, *prompts, temperatures, PairedDecoder.heads_of(model), myopic)
         while True:
             log_p, log_q = decoder.log_probs()
             log_myopic, log_normalizers = temper(log_p, temperatures)
@@ -125,14 +144,14 @@ def sample_particles(
             twist = (log_normalizers - costs + lookahead).masked_fill(~live, 0)
             if resampled := _resample(*(part.view(-1, num_particles) for part in (log_weights, twist, live))):
                 rows, log_weights = resampled
-                sequences, live, lookahead, log_normalizers, log_myopic, log_q = (
-                    part[rows] for part in (sequences, live, lookahead, log_normalizers, log_myopic, log_q)
-                )
+                sequences, live, log_probs, lookahead = (part[rows] for part in (sequences, live, log_probs, lookahead))
+                log_normalizers, log_myopic, log_q = log_normalizers[rows], log_myopic[rows], log_q[rows]
                 decoder.select(rows)
             log_proposal = log_q if process is None else process(sequences, log_q.clone()).log_softmax(-1)
             tokens = draw(log_proposal.exp(), torch.rand(len(live), 1, device=device))[:, 0]
             chosen = pick(log_myopic, tokens)
             log_weights += (log_normalizers - costs + chosen - pick(log_proposal, tokens)).masked_fill(~live, 0)
+            log_probs += ((chosen + log_normalizers) * temperatures).masked_fill(~live, 0)
             lookahead = LOOKAHEAD_DECAY * (lookahead + pick(log_q, tokens) - chosen)
             sequences = torch.cat([sequences, tokens.masked_fill(~live, pad_token_id)[:, None]], 1)
             live = live & ~should_stop(sequences, None)
@@ -150,4 +169,5 @@ def sample_particles(
         log_weights=log_weights.log_softmax(-1),
         effective_sample_size=effective_sample_size(log_weights),
         log_normalizer=_log_mean_exp(log_weights),
+        log_probs=pick(log_probs.view_as(log_weights), winners),
     )

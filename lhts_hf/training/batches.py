@@ -1,6 +1,6 @@
 """From a collated batch to one that can be trained on: temperatures drawn, completions sampled, scores from p."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ from torch.nn.functional import pad
 
 from ..core.estimators import Scores
 from ..core.temperatures import TemperatureSchedule
-from ..core.weights import Segments, find_segments
+from ..core.weights import Segments, ends_a_repeat, find_segments
 from ..data.tokenizing import IGNORED, TEMPERATURE
 from ..lm.decoding import is_end, pick, reference_body, sample_reference, temper
+from ..lm.frozen_linear import FrozenLinear
 from ..lm.length import length_costs
 from ..lm.modeling import LHTSForCausalLM
 from ..lm.network import OutputHead, evaluation_mode, mask_if_padded
@@ -23,12 +24,13 @@ from .score_cache import ScoreCache
 
 @dataclass
 class Batch:
-    """Rows with their start tokens. `segments` is on the CPU, and its column i is about token i + 1."""
+    """Rows with their start tokens. `segments` and `after_repeat` are on the CPU, and their column i is about token i + 1."""
 
     input_ids: Tensor
     attention_mask: Tensor
     temperatures: Tensor
     segments: Segments
+    after_repeat: Tensor
     scores: Scores | None = None  # known already if the rows were sampled
 
     @property
@@ -67,7 +69,9 @@ class BatchMaker:
     source: str
     max_new_tokens: int
     chunk_size: int
+    neutral_repeats: int
     cache: ScoreCache | None = None
+    products: FrozenLinear = field(default_factory=FrozenLinear)
     _head: tuple[Any, OutputHead] | None = None
 
     def head(self) -> OutputHead:
@@ -76,8 +80,14 @@ class BatchMaker:
         key = (reference.device, reference.dtype, torch.is_autocast_enabled(reference.device.type))
         if self._head is None or self._head[0] != key:
             with torch.no_grad():
-                self._head = key, OutputHead.of(reference)
+                self._head, self.products = (key, OutputHead.of(reference)), FrozenLinear()
         return self._head[1]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """p's logits for its own hidden states."""
+        head = self.head()
+        with self.products:
+            return head(hidden)
 
     def prompts(self, inputs: Any) -> Rows:
         """The rows of a batch, or their masked beginnings if they have completions, padded on the left."""
@@ -108,7 +118,8 @@ class BatchMaker:
     def _batch(self, input_ids: Tensor, mask: Tensor, trained: Tensor, temperatures: Tensor) -> Batch:
         live = (trained & (positions_of(mask) > 0))[:, 1:]
         ends = is_end(input_ids[:, 1:], self.model._end_token_ids)
-        return Batch(input_ids, mask, temperatures, find_segments(live.cpu(), ends.cpu()))
+        after_repeat = ends_a_repeat(input_ids, mask, self.neutral_repeats)[:, :-1]
+        return Batch(input_ids, mask, temperatures, find_segments(live.cpu(), ends.cpu()), after_repeat)
 
     def _from_corpus(self, inputs: Any, temperatures: Tensor) -> Batch:
         labels = inputs.get("labels", inputs["input_ids"])
@@ -121,15 +132,17 @@ class BatchMaker:
 
     def _sample(self, prompts: Rows, temperatures: Tensor, uniforms: Tensor) -> Batch:
         device, width, myopic = prompts.input_ids.device, prompts.input_ids.shape[1], self.source == "myopic"
-        samples = sample_reference(
-            self.model._get_reference(),
-            self.head(),
-            (prompts.input_ids, prompts.attention_mask),
-            temperatures.to(device),
-            uniforms.to(device),
-            self.model._end_token_ids,
-            myopic,
-        )
+        head = self.head()
+        with self.products:
+            samples = sample_reference(
+                self.model._get_reference(),
+                head,
+                (prompts.input_ids, prompts.attention_mask),
+                temperatures.to(device),
+                uniforms.to(device),
+                self.model._end_token_ids,
+                myopic,
+            )
         batch = self._batch(
             torch.cat([prompts.input_ids, samples.tokens], 1),
             torch.cat([prompts.attention_mask, samples.live.long()], 1),
@@ -138,12 +151,15 @@ class BatchMaker:
         )
         log_p, log_s = (pad(part.cpu(), (width - 1, 0)) for part in (samples.log_probs, samples.log_normalizers))
         log_proposal = 1 / temperatures[:, None] * log_p - log_s if myopic else log_p
-        hidden, settings = samples.hidden[samples.live], self._settings(temperatures)
-        batch.scores = Scores(batch.segments, log_p, log_s, log_proposal, *settings, hidden, self.max_new_tokens)
+        batch.scores = self._as_scores(batch, temperatures, log_p, log_s, log_proposal, samples.hidden[samples.live])
         return batch
 
-    def _settings(self, temperatures: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return temperatures, length_costs(self.model.config, temperatures), self.schedule.bins(temperatures)
+    def _as_scores(
+        self, batch: Batch, temperatures: Tensor, log_p: Tensor, log_s: Tensor, log_proposal: Tensor, hidden: Tensor
+    ) -> Scores:
+        settings = temperatures, length_costs(self.model.config, temperatures), self.schedule.bins(temperatures)
+        cap = self.max_new_tokens or None
+        return Scores(batch.segments, log_p, log_s, log_proposal, *settings, hidden, cap, batch.after_repeat)
 
     def scores(self, batch: Batch) -> Scores:
         """p's scores for a batch. Sampled tokens do not pass through p's layers again."""
@@ -159,7 +175,7 @@ class BatchMaker:
         if self.cache is not None and (hidden := self.cache.read(batch.labels, batch.input_ids, batch.attention_mask)):
             return torch.cat(hidden).to(batch.input_ids.device)
         reference = self.model._get_reference()
-        with evaluation_mode(reference):
+        with evaluation_mode(reference), self.products:
             states = batch.hidden_states(reference_body(reference))
         if self.cache is not None:
             self.cache.write(batch.labels, batch.input_ids, batch.attention_mask, states)
@@ -168,7 +184,7 @@ class BatchMaker:
     @torch.no_grad()
     def _score(self, batch: Batch, settings: Tensor, entropies: bool = False) -> tuple[list[Scores], list[Tensor]]:
         """Scores for each row of `settings`, which is (settings, rows) of temperatures."""
-        hidden, head, targets, live = self._hidden(batch), self.head(), batch.targets, batch.segments.live
+        head, hidden, targets, live = self.logits, self._hidden(batch), batch.targets, batch.segments.live
         token_temperatures = settings[:, live.nonzero()[:, 0]].to(hidden.device)
         log_p = torch.zeros(len(targets), device=hidden.device)
         log_s, entropy = torch.zeros(2, *token_temperatures.shape, device=hidden.device)
@@ -181,10 +197,6 @@ class BatchMaker:
                 if entropies:
                     entropy[index, part] = -log_myopic.exp().mul_(log_myopic).sum(-1)
         log_p, *normalizers = (torch.zeros(live.shape).masked_scatter(live, part.cpu()) for part in (log_p, *log_s))
-        results = []
-        for temperatures, log_normalizers in zip(settings, normalizers, strict=True):
-            scores = Scores(batch.segments, log_p, log_normalizers, log_p, *self._settings(temperatures), hidden)
-            if batch.scores is not None:
-                scores = replace(scores, log_proposal=batch.scores.log_proposal, max_length=batch.scores.max_length)
-            results.append(scores)
-        return results, list(entropy.cpu())
+        log_proposal = log_p if batch.scores is None else batch.scores.log_proposal
+        pairs = zip(settings, normalizers, strict=True)
+        return [self._as_scores(batch, t, log_p, s, log_proposal, hidden) for t, s in pairs], list(entropy.cpu())

@@ -40,8 +40,9 @@ class Objective:
                 self.scale.observe(size, scores.per_token(scores.bins))
             scored += at_bins
             hidden.append(at_bins[0].hidden)
-        self.estimator.warm_up(scored, reduce)
-        self.scale.commit(reduce)
+        copies = len(self.batches.schedule.centers)  # each token was seen at every temperature, and counts once
+        self.estimator.warm_up(scored, lambda sums: reduce(sums) / copies)
+        self.scale.commit(lambda sums: reduce(sums) / copies)
         self.warm = True
         return torch.cat(hidden)
 
@@ -60,7 +61,7 @@ class Objective:
             scale = 1 / self.scale.means(scores.per_token(scores.bins), default=1).clamp(min=_SCALE_FLOOR).to(alpha)
         return chunked_loss(
             Distribution(head, hidden, alpha if model.config.myopic_skip else ones),
-            Distribution(self.batches.head(), scores.hidden, alpha if self.estimator.tempered_teacher else ones),
+            Distribution(self.batches.logits, scores.hidden, alpha if self.estimator.tempered_teacher else ones),
             [tensor for tensor in (head.weight, head.bias) if tensor is not None],
             batch.targets,
             weights.log_loss.to(alpha),

@@ -44,6 +44,9 @@ class LHTSOptions:
     length_policy: str = option(
         "neutral", "`exact` is p^(1/T) itself, which favours early stops at T < 1.", choices=("neutral", "exact")
     )
+    neutral_repeats: int = option(
+        0, "Give no lookahead bonus for what follows a repeated n-gram of this size. 0 keeps the target exact."
+    )
     max_length: int | None = option(
         None, "Tokens in a row, the prefix included. By default the model's context, up to 1,024."
     )
@@ -73,12 +76,14 @@ class LHTSOptions:
             if len(ends) != 2 or ends[0] >= ends[1]:
                 raise ValueError(f"`temperature_range` must be a low and a higher temperature, not {ends}.")
         least = {"horizon": 1, "max_length": 2, "max_new_tokens": 1, "prompt_length": 0, "lookahead_rank": 0}
-        for name, bound in {**least, "chunk_size": 1}.items():
+        for name, bound in {**least, "chunk_size": 1, "neutral_repeats": 0}.items():
             check_whole(name, getattr(self, name), bound)
         if not self.log_weight_clip > 0:
             raise ValueError(f"`log_weight_clip` must be above 0, or inf for none, not {self.log_weight_clip!r}.")
         if not 0 <= self.kl_beta < math.inf:
             raise ValueError(f"`kl_beta` must be finite and 0 or more, not {self.kl_beta!r}.")
+        if self.neutral_repeats and self.length_policy == "exact":
+            raise ValueError('`neutral_repeats` measures the bonus from the length cost. Use `length_policy="neutral"`.')
         if self.estimator == "paper" and self.sample_source == "myopic":
             raise ValueError(
                 '`estimator="paper"` needs samples of p, so it cannot use `sample_source="myopic"`. '

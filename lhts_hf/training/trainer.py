@@ -105,7 +105,7 @@ class LHTSTrainer(DurableTrainer):
         self._check_setup()
 
         schedule = choose_schedule(args, train_dataset)
-        self._batches = BatchMaker(model, schedule, self._plan.source, self._plan.max_new_tokens, args.chunk_size)
+        self._batches = BatchMaker(model, schedule, self._plan.source, self._plan.max_new_tokens, args.chunk_size, args.neutral_repeats)
         if args.score_cache_dir is not None:
             self._batches.cache = ScoreCache(args.score_cache_dir, model._get_reference(), args.mixed_precision)
         self._objective = Objective(args, self._batches, normalize=True)
@@ -166,7 +166,9 @@ class LHTSTrainer(DurableTrainer):
         with self.accelerator.autocast():
             self._calibrate()
             made = zip(collated, firsts.tolist(), strict=True)
-            return [self._batches.make(inputs, (self.args.seed, *key), first) for inputs, first in made], int(sizes.sum())
+            return [self._batches.make(inputs, (self.args.seed, *key), first) for inputs, first in made], int(
+                sizes.sum()
+            )
 
     def _calibrate(self) -> None:
         """Fix the length costs, on the prompts of the first rows of the training data."""
@@ -175,7 +177,9 @@ class LHTSTrainer(DurableTrainer):
             rows = [row for row, _ in zip(self.train_dataset, range(16), strict=False)]
             calibrate_length_costs(self.model, self._batches.prompts(self._prepare_inputs(collate(rows))))
             costs = torch.tensor(config.length_costs["costs"], dtype=torch.float64)
-            config.length_costs["costs"] = self._sum_over_processes(costs * (self.accelerator.process_index == 0)).tolist()
+            config.length_costs["costs"] = self._sum_over_processes(
+                costs * (self.accelerator.process_index == 0)
+            ).tolist()
 
     def _token_count(self, batches: list[Batch]) -> Tensor:
         count = torch.tensor([sum(int(batch.segments.live.sum()) for batch in batches)])
@@ -289,7 +293,7 @@ class LHTSTrainer(DurableTrainer):
     def _run_record(self) -> dict[str, Any]:
         config, schedule = self.model.config, self._batches.schedule
         settings = {
-            **{name: getattr(self.args, name) for name in ("estimator", "horizon", "length_policy")},
+            **{name: getattr(self.args, name) for name in ("estimator", "horizon", "length_policy", "neutral_repeats")},
             **{name: getattr(config, name) for name in ("myopic_skip", "start_token_id", "adapter", "lookahead_rank")},
             "sample_source": self._plan.source,
             "temperatures": [round(value, 5) for value in (schedule.low, *schedule.centers.tolist(), schedule.high)],

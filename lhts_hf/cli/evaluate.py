@@ -1,0 +1,78 @@
+"""`lhts evaluate`."""
+
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ..evaluation.options import EvaluationOptions
+from ..training.options import option
+from .parsing import parse, print_help_if_asked, take
+from .shared_options import DEFAULT_MODEL, PromptOptions
+
+_DESCRIPTION = "Measure how close models come to p^(1/T), beside myopic temperature. docs/evaluation.md has the method."
+
+
+@dataclass
+class EvaluateOptions(PromptOptions):
+    model: list[str] | None = option(None, "One or more LHTS checkpoints or stock models. By default GPT-2.")
+    output: str = option("outputs/evaluation.json", "The JSON file. The HTML report is written beside it.")
+    overwrite: bool = option(False, "Replace those two files if they exist.")
+    bf16: bool = option(False, "Run under bf16 autocast, which is faster on hardware that has it.")
+    length_policy: str | None = option(None, "Override the model's own.", choices=("neutral", "exact"))
+    results: str | None = option(None, "Measure nothing, and report on this earlier JSON file.")
+
+
+def _measure(options: EvaluateOptions, settings: EvaluationOptions, output: Path) -> dict[str, Any]:
+    import torch
+    from transformers import PreTrainedConfig
+
+    from ..evaluation.comparison import Comparison
+    from ..evaluation.prompts import prompts_from_model, prompts_from_rows
+    from ..evaluation.results import new_results, save_results
+    from .machine import load_for_inference
+
+    names = options.model or [DEFAULT_MODEL]
+    for name in names:  # a mistyped last model should not cost the time of the first
+        if not PreTrainedConfig.get_config_dict(name)[0]:
+            raise ValueError(f"{name} holds no model: it has no config.json.")
+    if options.chat and not options.prompts:
+        raise ValueError("--chat needs --prompts.")
+    rows = list(islice(options.prompt_rows(), settings.num_prompts))
+    source = Path(options.prompts).name if options.prompts else None
+    results = new_results({**asdict(settings), "prompts": source, "bf16": options.bf16})
+    sizes = (settings.num_prompts, settings.prompt_length, settings.max_new_tokens)
+    for name in names:
+        model, tokenizer = load_for_inference(name, options.dtype)
+        model.config.length_policy = options.length_policy or model.config.length_policy
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=options.bf16):
+            if options.prompts:
+                prompts = prompts_from_rows(model, tokenizer, rows, *sizes)
+            else:
+                prompts = prompts_from_model(model, *sizes, settings.seed)
+            results["models"].append({"name": name, **Comparison(model, tokenizer, prompts, settings).run(name)})
+        save_results(results, output)  # after each model, so that a later failure loses nothing
+    return results
+
+
+def run(argv: list[str]) -> None:
+    print_help_if_asked(argv, "evaluate", _DESCRIPTION, [EvaluateOptions, EvaluationOptions])
+    given = parse(argv, "evaluate", [EvaluateOptions, EvaluationOptions])
+    if "results" in given:
+        given.setdefault("output", given["results"])
+    options, settings = take(given, EvaluateOptions), take(given, EvaluationOptions)
+    from ..evaluation.report import html_report, terminal_report
+    from ..evaluation.results import load_results, write_whole
+
+    output = Path(options.output)
+    page = output.with_suffix(".html")
+    if output == page or output.is_dir():
+        raise ValueError("--output names the JSON file, such as results.json. The HTML report is written beside it.")
+    for path in [page] if options.results else [output, page]:
+        if path.exists() and not options.overwrite:
+            raise FileExistsError(f"{path} already exists. Choose another --output, or pass --overwrite.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    results = load_results(Path(options.results)) if options.results else _measure(options, settings, output)
+    print(terminal_report(results))
+    write_whole(page, html_report(results))
+    print(f"Results: {options.results or output}\nReport: {page}")

@@ -1,0 +1,37 @@
+"""Dispatch to a command, and turn its errors into one clear message."""
+
+import argparse
+import io
+import os
+import sys
+import warnings
+from importlib import import_module
+
+from .. import __version__
+
+_COMMANDS = {
+    "train": "finetune a causal language model with LHTS",
+    "generate": "sample at long horizon and myopic temperatures",
+    "evaluate": "measure how close models come to the target, beside myopic temperature",
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="lhts", description="Long Horizon Temperature Scaling.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, text in _COMMANDS.items():
+        commands.add_parser(name, help=text)
+    name = parser.parse_args(argv[:1]).command
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # samples hold any character, and not every terminal does
+    warnings.formatwarning = lambda message, *args, **kwargs: f"warning: {message}\n"
+    try:
+        import_module(f".{name}", __package__).run(argv[1:])
+    except (ValueError, OSError, FloatingPointError) as error:
+        if os.environ.get("LHTS_TRACEBACK"):
+            raise
+        parser.exit(1, f"lhts {name}: error: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, f"lhts {name}: interrupted\n")

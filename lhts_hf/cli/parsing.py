@@ -1,0 +1,75 @@
+"""Flags and config files, from the fields of dataclasses."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+_Options = TypeVar("_Options")
+_CONFIG_HELP = "A YAML or JSON file whose keys are these flags. Flags override it."
+
+
+def print_help_if_asked(argv: Sequence[str], name: str, text: str, classes: Sequence[Any], epilog: str = "") -> None:
+    """Print the help and exit. This reads only the dataclasses, and imports nothing."""
+    if not {"-h", "--help"} & set(argv):
+        return
+    parser = argparse.ArgumentParser(f"lhts {name}", "%(prog)s [--config FILE] [flags]", text, epilog)
+    parser.add_argument("--config", metavar="FILE", help=_CONFIG_HELP)
+    for field in (field for cls in classes for field in dataclasses.fields(cls)):
+        default = "" if field.default is None or field.default is False else f" Default: {field.default}."
+        shape: dict[str, Any] = {"metavar": "X", "nargs": "+" if "list" in str(field.type) else None}
+        if "choices" in field.metadata:
+            shape = {"choices": field.metadata["choices"]}
+        elif isinstance(field.default, bool):
+            shape = {"metavar": "true|false", "nargs": "?"}
+        parser.add_argument(f"--{field.name}", help=(field.metadata["help"] + default).replace("%", "%%"), **shape)
+    parser.print_help()
+    sys.exit(0)
+
+
+def _config_flags(path: str, known: Sequence[str]) -> list[str]:
+    from ..data.config_files import read_config
+
+    flags = []
+    for key, value in read_config(path, known).items():
+        if isinstance(value, list):
+            flags += [f"--{key}", *map(str, value)]
+        elif value is not None:
+            flags.append(f"--{key}={json.dumps(value) if isinstance(value, dict) else value}")
+    return flags
+
+
+def parse(argv: Sequence[str], name: str, classes: Sequence[Any]) -> dict[str, Any]:
+    """The values that the flags and the config file give. Defaults are left out."""
+    from transformers import HfArgumentParser
+
+    from ..data.report import suggestion
+
+    usage = "%(prog)s [--config FILE] [flags]  (see --help)"
+    parser = HfArgumentParser(classes, prog=f"lhts {name}", usage=usage, allow_abbrev=False)
+    known = [field.name for cls in classes for field in dataclasses.fields(cls) if field.init]
+    for action in parser._actions:
+        action.default = argparse.SUPPRESS
+        if action.dest == "resume_from_checkpoint":
+            action.nargs, action.const = "?", "true"
+    parser.add_argument("--config", help=_CONFIG_HELP)
+    if "--help_all" in argv:
+        parser.print_help()
+        sys.exit(0)
+    given, unknown = parser.parse_known_args(argv)
+    if unknown:
+        parser.error(f"unknown argument {unknown[0]}.{suggestion(unknown[0].split('=')[0].lstrip('-'), known)}")
+    values = vars(given)
+    if (path := values.pop("config")) is not None:
+        parser.prog += f" --config {path}"
+        values = {**vars(parser.parse_args(_config_flags(path, known))), **values}
+        del values["config"]
+    return values
+
+
+def take(values: dict[str, Any], cls: type[_Options]) -> _Options:
+    """Build `cls` from its own keys, which leave `values`."""
+    names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+    return cls(**{name: values.pop(name) for name in names if name in values})

@@ -1,0 +1,43 @@
+"""Flags that several commands have."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..training.options import option
+
+DEFAULT_MODEL = "openai-community/gpt2"
+
+
+@dataclass
+class LoadingOptions:
+    dataset_split: str | None = option(None, "The split of the data to read. By default train, or the only one.")
+    dataset_config: str | None = option(None, "The configuration of a Hub data set.")
+    text_column: str | None = option(None, "The column to read as text.")
+    streaming: bool = option(False, "Read the data as it is needed, without downloading or caching it.")
+    dtype: str | None = option(
+        None,
+        "The precision of the weights. By default float32 on a CPU or when all are trained, else the model's own.",
+        choices=("auto", "float32", "bfloat16", "float16"),
+    )
+
+    def reader_options(self, split: str | None = None) -> dict[str, Any]:
+        named = {"config_name": self.dataset_config, "text_column": self.text_column, "streaming": self.streaming}
+        return {"split": split or self.dataset_split, **named}
+
+
+@dataclass
+class PromptOptions(LoadingOptions):
+    prompts: str | None = option(None, "A file, folder or Hub data set of prompts, text or chat rows.")
+    chat: bool = option(False, "Send each text prompt as a user's message, through the chat template.")
+
+    def prompt_rows(self, texts: list[str] | None = None) -> Iterator[dict[str, Any]]:
+        """The rows of `--prompts`, or else `texts` as prompts."""
+        from ..data.loading import iter_rows
+
+        rows = (
+            iter_rows(self.prompts, **self.reader_options()) if self.prompts else ({"prompt": t} for t in texts or [])
+        )
+        for row in rows:
+            text = row.get("prompt", row.get("text"))
+            yield {"messages": [{"role": "user", "content": text}]} if self.chat and isinstance(text, str) else row

@@ -1,0 +1,52 @@
+"""95% intervals by the jackknife over prompts. A statistic of two samplers on the same prompts is thereby paired."""
+
+from collections.abc import Callable
+from typing import Any, TypedDict
+
+import numpy as np
+from scipy.stats import t as student_t
+
+
+class Estimate(TypedDict):
+    value: float
+    standard_error: float
+    low: float
+    high: float
+
+
+def from_leave_one_out(value: float, without_each: np.ndarray) -> Estimate | None:
+    """None where the statistic is undefined, such as the repetition of outputs shorter than one n-gram."""
+    count = len(without_each)
+    if count < 2 or not np.isfinite([value, *without_each]).all():
+        return None
+    error = float(np.sqrt((count - 1) * without_each.var()))
+    margin = float(student_t.ppf(0.975, count - 1)) * error
+    return {"value": float(value), "standard_error": error, "low": float(value - margin), "high": float(value + margin)}
+
+
+def jackknife(statistic: Callable[..., Any], *columns: np.ndarray) -> Estimate | None:
+    """An interval for `statistic` of the columns' means. Each column has one number for each prompt."""
+    count = len(columns[0])
+    with np.errstate(divide="ignore", invalid="ignore"):
+        without_each = statistic(*((column.sum() - column) / (count - 1) for column in columns))
+        return from_leave_one_out(statistic(*(column.mean() for column in columns)), without_each)
+
+
+def mean(column: np.ndarray) -> Estimate | None:
+    return jackknife(lambda value: value, column)
+
+
+def ratio(numerators: np.ndarray, denominators: np.ndarray) -> Estimate | None:
+    return jackknife(np.divide, numerators, denominators)
+
+
+def by_prompt(values: Any, prompts: int) -> np.ndarray:
+    """The mean over each prompt's outputs, which are not independent of each other."""
+    return np.asarray(values, dtype=float).reshape(prompts, -1).mean(1)
+
+
+def show(estimate: Estimate | None, digits: int = 2) -> str:
+    """The value and the half-width of its interval."""
+    if estimate is None:
+        return "n/a"
+    return f"{estimate['value']:.{digits}f} ± {estimate['high'] - estimate['value']:.{digits}f}"

@@ -1,0 +1,35 @@
+"""Prompts as token ids: from rows of data, or sampled from the base model."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from ..data.tokenizing import Row, report_outcomes
+from ..lm.modeling import LHTSForCausalLM
+from ..lm.prefix import check_context
+from ..training.data_setup import row_tokenizer
+from .samplers import Experiment, Sampler
+
+_NO_LIMIT = 2**31
+
+
+def prompts_from_rows(
+    model: LHTSForCausalLM, tokenizer: Any, rows: Iterable[Row], count: int | None, length: int | None, new_tokens: int
+) -> list[list[int]]:
+    """Up to `count` prompts. A row of plain text gives its first `length` tokens, or with None all of them."""
+    limit = model.config.context_length
+    check_context(1 + new_tokens, limit, "Lower `max_new_tokens`.")
+    sizes = {"max_length": (limit or _NO_LIMIT) - new_tokens, "prompt_length": _NO_LIMIT if length is None else length}
+    tokenize = row_tokenizer(model, tokenizer, **sizes)
+    pieces = [piece for row in islice(rows, count) for piece in tokenize(row)]
+    report_outcomes(Counter(piece["outcome"] for piece in pieces))
+    return [piece["input_ids"] for piece in pieces]
+
+
+def prompts_from_model(model: LHTSForCausalLM, count: int, length: int, new_tokens: int, seed: int) -> list[list[int]]:
+    """The start token and up to `length` tokens from p. A prompt that reaches an end token stops before it."""
+    check_context(1 + length + new_tokens, model.config.context_length, "Lower `prompt_length` or `max_new_tokens`.")
+    start, ends = [model.config.start_token_id], model._end_token_ids
+    draws = Experiment(model, [start] * count, length, ends, seed=seed + 1).draw(Sampler())
+    return [start + [token for token in row if token not in ends] for row in draws.tokens]

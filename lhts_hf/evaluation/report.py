@@ -1,0 +1,72 @@
+"""Saved results as a terminal table and as one self-contained HTML page."""
+
+from base64 import b64encode
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment
+
+from .intervals import show
+from .plots import as_png, frontier, heat_map
+
+_COLUMNS = {
+    "elbo": ("ELBO", 2),
+    "gain": ("gain", 2),
+    "gap_closed": ("gap closed", 2),
+    "log_likelihood": ("log p/token", 2),
+    "entropy": ("entropy/token", 2),
+    "repetition_1": ("rep-1", 3),
+    "repetition_4": ("rep-4", 3),
+    "distinct_2": ("distinct-2", 3),
+    "length": ("length", 1),
+}
+
+
+def _table(target: dict[str, Any]) -> list[list[str]]:
+    rows = [[row["name"], *(show(row[key], spec[1]) for key, spec in _COLUMNS.items())] for row in target["samplers"]]
+    return [["sampler", *(title for title, _ in _COLUMNS.values())], *rows]
+
+
+def _describe(model: dict[str, Any], settings: dict[str, Any]) -> str:
+    trained = model["trained_temperatures"]
+    state = f"Trained for T from {trained[0]:g} to {trained[1]:g}" if trained else "Untrained, so only myopic"
+    stop = "no early stop" if settings["ignore_eos"] else f"length policy {model['length_policy']}"
+    return (
+        f"{state}. {model['num_prompts']} prompts from {settings['prompts'] or 'the base model'}, "
+        f"up to {settings['max_new_tokens']} new tokens, {stop}."
+    )
+
+
+def _heading(target: dict[str, Any]) -> str:
+    bound = f", log Z >= {show(target['log_z_bound'])}" if target["log_z_bound"] else ""
+    return f"T = {target['long_horizon_temperature']:g}{bound}"
+
+
+def terminal_report(results: dict[str, Any]) -> str:
+    lines = []
+    for model in results["models"]:
+        lines += [model["name"], _describe(model, results["settings"]), ""]
+        for target in model["temperatures"]:
+            table = list(zip(*_table(target), strict=True))  # one sampler a column keeps it narrow
+            widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+            lines.append(_heading(target))
+            lines += ["  " + "  ".join(map(str.rjust, row, widths)) for row in table]
+            lines.append("")
+    lines.append("Intervals are 95%, over prompts. Gain is in nats over the best myopic temperature, paired by prompt.")
+    return "\n".join(lines)
+
+
+def html_report(results: dict[str, Any]) -> str:
+    source = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+    return (
+        Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+        .from_string(source)
+        .render(
+            **results,
+            table=_table,
+            describe=_describe,
+            heading=_heading,
+            frontier=lambda model: b64encode(as_png(frontier(model))).decode(),
+            heat_map=lambda model: b64encode(as_png(heat_map(model))).decode(),
+        )
+    )

@@ -1,0 +1,21 @@
+# Appendix A of the paper. The batch is 512 rows on 8 GPUs; with fewer, raise gradient_accumulation_steps.
+model: openai-community/gpt2-large
+dataset: Skylion007/openwebtext
+streaming: true
+output_dir: outputs/paper-gpt2-large
+lora_rank: 0
+myopic_skip: false
+estimator: paper
+sample_source: corpus
+length_policy: exact
+temperatures: [0.9, 0.95]  # the two that the paper reports
+horizon: 8
+log_weight_clip: 3
+kl_beta: 0.05
+max_length: 1024
+learning_rate: 1e-4
+weight_decay: 0.01
+max_grad_norm: 0.25
+max_steps: 1000
+per_device_train_batch_size: 2
+gradient_accumulation_steps: 32

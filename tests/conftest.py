@@ -1,0 +1,34 @@
+"""The tests are offline, use one thread each, and keep their caches in a temporary folder."""
+
+import os
+import tempfile
+
+_home = tempfile.TemporaryDirectory(prefix="lhts-tests-")
+os.environ.update(HF_HOME=_home.name, HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
+os.environ["PYTHONPATH"] = os.pathsep.join([os.path.dirname(__file__), os.environ.get("PYTHONPATH", "")])
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _isolated():
+    from accelerate.state import AcceleratorState
+
+    environment = dict(os.environ)
+    torch.manual_seed(0)
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+@pytest.fixture
+def base_folder(tmp_path):
+    """A tiny stock GPT-2 on disk, with its tokenizer."""
+    import tiny
+
+    tiny.base().save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    return str(tmp_path / "base")

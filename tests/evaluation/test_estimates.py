@@ -1,0 +1,128 @@
+import evaluate
+import exact
+import numpy as np
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+from lhts_hf import LHTSForCausalLM, TemperedELBOCallback, metric_path
+from lhts_hf.evaluation.comparison import Comparison
+from lhts_hf.evaluation.intervals import by_prompt, jackknife, mean, ratio
+from lhts_hf.evaluation.metrics import distinct
+from lhts_hf.evaluation.options import EvaluationOptions
+from lhts_hf.evaluation.samplers import Experiment, Sampler
+from lhts_hf.evaluation.summaries import distinct_interval
+
+T, LENGTH, PROMPT = 0.5, 4, [1, 2]
+SMALL = {"vocab_size": 3, "bos_token_id": 1, "seed": 2, "initializer_range": 0.3}
+ROWS = exact.outputs(3, LENGTH, tiny.END)
+
+
+def assert_covers(estimate, truth, precision):
+    assert abs(estimate["value"] - float(truth)) < 4 * estimate["standard_error"] + 1e-5 < precision
+
+
+def true_elbo(log_q, cost=0.0):
+    target = exact.log_target(tiny.base(**SMALL), PROMPT, ROWS, T, cost)
+    return float(target.logsumexp(0)) - exact.kl(log_q, target)
+
+
+@pytest.mark.parametrize("kind", ["adapter", "full"])
+@pytest.mark.parametrize("sampler", [Sampler(None, 0.7), Sampler(T), Sampler(T, 1.4)], ids=str)
+def test_draws_match_enumeration(kind, sampler):
+    model, reference = tiny.learned(kind=kind, size=0.1, **SMALL), tiny.base(**SMALL)
+    own = {"long_horizon_temperature": T} if sampler.long_horizon_temperature else {}
+    log_q = exact.log_probs(model if own else reference, PROMPT, ROWS, sampler.myopic_temperature, **own)
+    draws = Experiment(model, [PROMPT], LENGTH, [tiny.END], 2000).draw(sampler, 4000)
+    assert exact.distance(draws.tokens, ROWS, log_q) < 0.04
+    assert draws.log_probs[:20] == pytest.approx(exact.log_probs(reference, PROMPT, draws.tokens[:20]), abs=1e-4)
+    assert_covers(mean(draws.elbo(T, -0.3)), true_elbo(log_q, -0.3), 0.15)
+    assert_covers(mean(np.array(draws.entropies)), -(log_q.exp() * log_q).sum(), 0.1)
+
+
+def test_top_p_is_cut_and_renormalised():
+    model = LHTSForCausalLM.from_base(tiny.base())
+    chances, tokens = tiny.logits(model, [0], 1.0)[0].softmax(0).sort(descending=True)
+    kept = int((chances.cumsum(0) < 0.6).sum()) + 1
+    draws = Experiment(model, [[0]], 1, [], 500).draw(Sampler(top_p=0.6), 500)
+    assert {row[0] for row in draws.tokens} == set(tokens[:kept].tolist())
+    assert draws.entropies[0] == pytest.approx(float(torch.distributions.Categorical(chances[:kept]).entropy()), 1e-4)
+
+
+def test_a_sampler_collapsed_onto_one_likely_output_scores_worse():
+    experiment = Experiment(LHTSForCausalLM.from_base(tiny.base(**SMALL)), [PROMPT], LENGTH, [], 500)
+    collapsed, myopic = (experiment.draw(Sampler(None, temperature), 500) for temperature in (1e-3, T))
+    assert len({tuple(row) for row in collapsed.tokens}) == 1
+    assert np.mean(collapsed.log_probs) > np.mean(myopic.log_probs)
+    assert mean(collapsed.elbo(T, 0) - myopic.elbo(T, 0))["high"] < -0.2
+
+
+def test_a_comparison_matches_enumeration():
+    model, sweep = tiny.learned(size=0.02, **SMALL), [0.2, T, 1.0]
+    settings = {"temperatures": [T], "myopic_temperatures": sweep, "max_new_tokens": LENGTH, "batch_size": 4096}
+    options = EvaluationOptions(**settings, samples_per_prompt=8, bound_particles=64, num_particles=2)
+    (result,) = Comparison(model, None, [PROMPT] * 400, options).run()["temperatures"]
+    cost, reference = result["length_cost"], tiny.base(**SMALL)
+    myopic = {value: true_elbo(exact.log_probs(reference, PROMPT, ROWS, value), cost) for value in sweep}
+    best, log_z = max(myopic.values()), exact.log_target(reference, PROMPT, ROWS, T, cost).logsumexp(0)
+    log_q = exact.log_probs(model, PROMPT, ROWS, long_horizon_temperature=T)
+    own = result["samplers"][1]
+    assert myopic[result["best_myopic_temperature"]] == best
+    assert_covers(result["log_z_bound"], log_z, 0.05)
+    assert_covers(own["gain"], true_elbo(log_q, cost) - best, 0.05)
+    assert_covers(own["gap_closed"], (true_elbo(log_q, cost) - best) / (log_z - best), 0.5)
+    length = log_q.exp() @ torch.tensor([len(row) for row in ROWS]).double()
+    assert_covers(own["length"], length, 0.15)
+    assert_covers(own["log_likelihood"], log_q.exp() @ exact.log_probs(reference, PROMPT, ROWS) / length, 0.05)
+
+
+def test_intervals_cover_the_truth_as_often_as_they_claim():
+    chance, covered = np.random.default_rng(0), []
+    for _ in range(500):
+        values = chance.normal(size=(30, 1)) + chance.normal(size=(30, 4))  # outputs of one prompt go together
+        estimate = ratio(by_prompt(values + 6, 30), chance.uniform(2, 4, 30))
+        covered.append(estimate["low"] < 2 < estimate["high"])
+    assert 0.92 < np.mean(covered) < 0.98
+    column = chance.normal(size=9)
+    assert mean(column)["standard_error"] == pytest.approx(column.std(ddof=1) / 3)
+    assert jackknife(np.subtract, column + 1, column)["standard_error"] == pytest.approx(0, abs=1e-12)
+    assert ratio(np.zeros(3), np.zeros(3)) is None
+
+
+def test_the_distinct_interval_is_the_plain_jackknife():
+    rows = np.random.default_rng(0).integers(4, size=(8, 6)).tolist()
+    without = np.array([distinct(rows[:i] + rows[i + 1 :], 2) for i in range(8)])
+    found = distinct_interval(rows, 8, 2)
+    assert (found["value"], found["standard_error"]) == pytest.approx((distinct(rows, 2), (7 * without.var()) ** 0.5))
+
+
+@pytest.mark.parametrize("outputs", [["a b a b a", "a b c"], [[1, 2, 1, 2, 1], [1, 2, 3]]])
+def test_the_evaluate_modules(outputs):
+    assert evaluate.load(metric_path("repetition")).compute(predictions=outputs, n=2) == {"repetition": 2 / 6}
+    assert evaluate.load(metric_path("distinct")).compute(predictions=outputs) == {"distinct": 3 / 6}
+
+
+def test_the_callback_logs_the_true_gain_and_changes_nothing(tmp_path):
+    def train(watch):
+        settings = {"temperatures": [T], "max_steps": 25, "per_device_train_batch_size": 64, "logging_steps": 10}
+        trainer = tiny.trainer(tmp_path, tiny.base(**SMALL), parts={"peft_config": tiny.lora()}, **settings)
+        if watch:
+            prompts, sizes = [{"input_ids": PROMPT}] * 128, {"samples_per_prompt": 8, "max_new_tokens": LENGTH}
+            trainer.add_callback(
+                TemperedELBOCallback(trainer, prompts, long_horizon_temperature=T, every_steps=10, **sizes)
+            )
+        trainer.train()
+        return trainer
+
+    watched = train(True)
+    assert_close(watched.model.state_dict(), train(False).model.state_dict(), atol=0, rtol=0)
+    logs = [log for log in watched.state.log_history if "elbo_gain" in log]
+    assert [log["step"] for log in logs] == [10, 20, 25]
+    assert [log["step"] for log in watched.state.log_history if "loss" in log] == [10, 20]
+    costs = watched.model.config.length_costs
+    grid = np.array(costs["temperatures"])
+    cost = -float(np.interp(T, grid, np.array(costs["costs"]) / (1 - 1 / grid)))
+    own = exact.log_probs(watched.model, PROMPT, ROWS, long_horizon_temperature=T)
+    gain = true_elbo(own, cost) - true_elbo(exact.log_probs(tiny.base(**SMALL), PROMPT, ROWS, T), cost)
+    assert_covers({"value": logs[-1]["elbo_gain"], "standard_error": logs[-1]["elbo_gain_standard_error"]}, gain, 0.15)

@@ -1,0 +1,103 @@
+"""What test_distributed.py runs under torchrun. Usage: FOLDER"""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import datasets
+import tiny
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from transformers import TrainerCallback
+
+from lhts_hf.data.preparing import collate
+
+CASES = {
+    "corpus": {"sample_source": "corpus"},
+    "paper": {"estimator": "paper"},
+    "reference": {"sample_source": "reference"},
+    "myopic": {"sample_source": "myopic"},
+    "no data": {},
+    "stream": {},
+    "checkpointing": {"activation_checkpointing": True},
+    "full": {},
+}
+LAYOUTS = [("gpt2", False), ("gpt2", True), ("llama", True)]
+
+
+def train(folder, case, batch_size, accumulation):
+    """Three steps of eight rows."""
+    rows = datasets.Dataset.from_list(tiny.rows(24))
+    data = {"no data": None, "stream": rows.to_iterable_dataset()}.get(case, rows)
+    model = tiny.base() if case == "no data" else tiny.learned(kind="full" if case == "full" else "adapter")
+    recorder, seen = tiny.Gradients(), []
+    parts = {"callbacks": [recorder], "peft_config": tiny.lora() if case == "no data" else None}
+    sizes = {"per_device_train_batch_size": batch_size, "gradient_accumulation_steps": accumulation}
+    settings = {"max_steps": 3, "optim": "sgd", "logging_steps": 1, "temperature_range": (0.5, 1.1), **sizes}
+    trainer = tiny.trainer(folder, model, data, parts=parts, **settings, **CASES[case])
+    make = trainer._batches.make
+    trainer._batches.make = lambda *args: seen.append(make(*args)) or seen[-1]
+    trainer.train()
+    return {
+        "world_size": trainer.accelerator.num_processes,
+        "gradients": recorder.steps,
+        "statistics": trainer._objective.state_dict(),
+        "logs": [[log[key] for key in ("loss", "kl", "effective_sample_size")] for log in trainer.state.log_history[:3]],
+        "temperatures": torch.cat([batch.temperatures for batch in seen]),
+        "tokens": torch.cat([batch.targets for batch in seen]),
+    }
+
+
+def interrupt_and_resume(folder):
+    """Ctrl-C reaches only the second process."""
+
+    class Interrupt(TrainerCallback):
+        def on_step_begin(self, args, state, control, **kwargs):
+            if state.global_step == 1 and args.process_index == 1:
+                os.kill(os.getpid(), signal.SIGINT)
+
+    def make(name, *callbacks):
+        parts = {"callbacks": list(callbacks), "peft_config": tiny.lora(), "eval_dataset": tiny.rows(5)}
+        return tiny.trainer(folder / name, parts=parts, max_steps=4, disable_dropout=False)
+
+    with suppress(KeyboardInterrupt):
+        make("broken", Interrupt()).train()
+    runs = make("broken"), make("unbroken")
+    runs[0].train(True)
+    runs[1].train()
+    return [(dict(run.model.state_dict()), run.evaluate()["eval_loss"]) for run in runs]
+
+
+def sharded_step(folder, family, grouped, shard):
+    """The logits and the gradient of one batch, which every process has."""
+    model = tiny.learned(family, "full")
+    trainer, batch = tiny.trainer(folder, model, tiny.rows(), temperatures=[0.6]), collate(tiny.rows(4))
+    if shard:
+        mesh, body = init_device_mesh("cpu", (2,)), model.language_model.base_model
+        for block in body.h if family == "gpt2" else body.layers:
+            fully_shard(block, mesh=mesh)
+        if grouped:  # as accelerate does it
+            ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+            if family == "llama":
+                fully_shard(ends.pop(0), mesh=mesh)
+            fully_shard([body.ln_f if family == "gpt2" else body.norm, *ends], mesh=mesh, reshard_after_forward=False)
+        fully_shard(model, mesh=mesh)
+        assert all(isinstance(weight, DTensor) for weight in model.parameters())
+        assert model.get_input_embeddings().weight.to_local().shape == (32, 16)
+    trainer.compute_loss(model, batch).backward()
+    whole = {name: w.grad.full_tensor() if shard else w.grad for name, w in model.named_parameters()}
+    return whole, tiny.logits(model)
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    results = {case: train(folder / "out", case, 2, 2) for case in CASES}
+    results["resume"] = interrupt_and_resume(folder)
+    for layout in LAYOUTS:
+        results[str(layout)] = [sharded_step(folder / "out", *layout, shard) for shard in (False, True)]
+    torch.save(results, folder / f"rank{os.environ['RANK']}.pt")
+    torch.distributed.destroy_process_group()
