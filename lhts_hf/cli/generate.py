@@ -86,7 +86,8 @@ def run(argv: list[str]) -> None:
     with tqdm(total=len(prompts) * len(temperatures), desc="Generating", leave=False, disable=None) as progress:
         for begin in range(0, len(prompts), options.batch_size):
             part = prompts[begin : begin + options.batch_size]
-            batch, outputs = pad_left(part, model.config.start_token_id, model.device), {}
+            batch = pad_left(part, model.config.start_token_id, model.device)
+            outputs: dict[str, Any] = {}
             for temperature in temperatures:
                 outputs |= _sample(model, batch, temperature, options)
                 progress.update(len(part))

@@ -35,4 +35,4 @@ def load_for_inference(name: str, dtype: str | None) -> tuple[Any, Any]:
     if device.type == "cpu":
         reuse_freed_memory()
     model = load_model(name, dtype=dtype or ("float32" if device.type == "cpu" else "auto"))
-    return model.to(device), own_tokenizer(model)  # type: ignore[arg-type]
+    return model.to(device), own_tokenizer(model)

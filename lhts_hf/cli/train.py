@@ -1,5 +1,6 @@
 """`lhts train`."""
 
+import os
 import shlex
 from dataclasses import dataclass
 from typing import Any
@@ -34,8 +35,6 @@ class TrainOptions(LoadingOptions):
 
 def _machine_defaults(given: dict[str, Any], sampled: bool, context: int | None, evaluates: bool) -> dict[str, Any]:
     """Settings for a run of minutes on a CPU, or a full one on a GPU."""
-    import os
-
     from .machine import best_device, has_fast_bf16
 
     device = best_device()
@@ -53,6 +52,8 @@ def _machine_defaults(given: dict[str, Any], sampled: bool, context: int | None,
         "save_steps": 25 if on_cpu else 250,
         "save_total_limit": 2,
     }
+    if given.get("estimator") != "paper" and given.get("length_policy") != "exact":
+        defaults["neutral_repeats"] = 2
     if "num_train_epochs" not in given:
         defaults["max_steps"] = 100 if on_cpu else 1000
     if on_cpu and not sampled:

@@ -4,13 +4,14 @@ Every tensor is (rows, length). `live` marks the tokens that are trained. A *seg
 ends at an end-of-sequence token, at a token that is not live, or at the end of the row. No sum leaves its segment.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 
-class Segments(NamedTuple):
+@dataclass
+class Segments:
     live: Tensor
     index: Tensor  # tokens before this one in its segment
     stop: Tensor  # the column after the segment's last token

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from itertools import count
+from typing import Any, TypeAlias
 
 import datasets
 import torch
@@ -13,15 +14,19 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .tokenizing import IGNORED, SKIPPED, TEMPERATURE, Row, RowTokenizer, report_outcomes
 
-Prepared = datasets.Dataset | datasets.IterableDataset
+Prepared: TypeAlias = datasets.Dataset | datasets.IterableDataset
 _EMPTY = "The data set has no rows to train on. Check the source, and that some labels are not -100."
 _ROWS_IN_MEMORY = 16  # one row may be a whole book
 
 
 def _plain_rows(rows: Iterable[Row]) -> Iterator[dict[str, Any]]:
+    columns = None
     for row in rows:
         if not hasattr(row, "items"):
             raise ValueError(f"Rows must be dicts such as {{'text': ...}}, not {type(row).__name__}.")
+        columns = columns or set(row)
+        if set(row) != columns:
+            raise ValueError(f"Rows have different columns: {sorted(columns)} and {sorted(row)}. Give all the same.")
         yield {name: value.tolist() if hasattr(value, "tolist") else value for name, value in row.items()}
 
 
@@ -50,15 +55,28 @@ def _tokenize_batch(batch: Any, tokenize: RowTokenizer, names: list[str]) -> dic
 
 @dataclass
 class _TokenizedStream(torch.utils.data.IterableDataset):
-    """Tokenizes as it goes, and reports what it split, truncated or skipped when a pass ends or is abandoned."""
+    """Tokenizes as it goes, and reports what it split, truncated or skipped when a pass ends or is abandoned.
+
+    An `endless` stream starts over by itself. To the Trainer it is then one epoch, in which a resumed run finds its
+    place by counting batches.
+    """
 
     rows: datasets.IterableDataset
     tokenize: RowTokenizer
-
-    def set_epoch(self, epoch: int) -> None:
-        self.rows.set_epoch(epoch)
+    endless: bool
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        for epoch in count() if self.endless else [0]:
+            self.rows.set_epoch(epoch)
+            pieces = self._one_pass()
+            if (first := next(pieces, None)) is None:
+                if torch.utils.data.get_worker_info() is None:  # a worker may simply have been given no shard
+                    raise ValueError(_EMPTY)
+                return
+            yield first
+            yield from pieces
+
+    def _one_pass(self) -> Iterator[dict[str, Any]]:
         counts: Counter[int] = Counter()
         try:
             for row in self.rows:
@@ -70,11 +88,11 @@ class _TokenizedStream(torch.utils.data.IterableDataset):
             report_outcomes(counts)
 
 
-def tokenize_dataset(dataset: Prepared, tokenize: RowTokenizer) -> Any:
+def tokenize_dataset(dataset: Prepared, tokenize: RowTokenizer, endless: bool = False) -> Any:
     """Rows of `input_ids` and `labels`, and `long_horizon_temperature` if the data has it. Streams stay streams."""
     names = list(next(tokenize(first_row(dataset))))
     if isinstance(dataset, datasets.IterableDataset):
-        return _TokenizedStream(dataset, tokenize)
+        return _TokenizedStream(dataset, tokenize, endless)
     ids = datasets.List(datasets.Value("int32"))
     types = {"input_ids": ids, "labels": ids, "outcome": datasets.Value("int8"), TEMPERATURE: datasets.Value("float32")}
     dataset = dataset.map(

@@ -4,7 +4,6 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
 from ..lm.prefix import check_context
@@ -134,9 +133,10 @@ class RowTokenizer:
             whole = self._chat(turns + _as_messages(reply, "assistant"), False) if reply else lead
         else:
             lead = self._encode(prompt)
-            whole = self._encode(prompt + reply if isinstance(reply, str) else reply) if reply else lead
+            whole = self._encode(f"{prompt}{reply}" if isinstance(reply, str) else reply) if reply else lead
         begin = int(whole[:1] == [self.start_token_id])
-        split = max(begin, len(commonprefix([lead, whole])))  # a token that spans the boundary is the completion's
+        shared = next((i for i, (a, b) in enumerate(zip(lead, whole, strict=False)) if a != b), len(lead))
+        split = max(begin, shared)  # a token that spans the boundary is the completion's
         completion = whole[split:]
         if kind != "text":  # drop what a template writes after the end of the reply
             end = next((i for i, token in enumerate(completion) if token in self.end_token_ids), len(completion))

@@ -6,19 +6,19 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from ..lm.length import calibrate_length_costs, length_costs
+from ..lm.length import CALIBRATION_SAMPLES, calibrate_length_costs, length_costs
 from ..lm.modeling import LHTSForCausalLM
 from ..lm.prefix import pad_left
 from .intervals import by_prompt, jackknife, mean
 from .options import EvaluationOptions
 from .samplers import Draws, Experiment, Sampler
-from .summaries import text_figures
+from .summaries import excess_repetition, text_figures
 
 _SHOWN_PROMPTS = 6
 
 
 def length_cost(model: LHTSForCausalLM, prompts: list[list[int]], temperature: float) -> float:
-    calibrate_length_costs(model, pad_left(prompts[:16], model.config.start_token_id, model.device))
+    calibrate_length_costs(model, pad_left(prompts[:CALIBRATION_SAMPLES], model.config.start_token_id, model.device))
     return float(length_costs(model.config, torch.tensor([temperature])))
 
 
@@ -85,7 +85,7 @@ class Comparison:
         baseline = elbo(self.draws[best])
         bound = max((elbo(draws) for draws in rows.values()), key=np.mean) if len(rows) > 2 else None
         gap = None if bound is None else mean(bound - baseline)
-        samplers = []
+        samplers, sweep = [], [self.draws[sampler] for sampler in myopic]
         for name, draws in rows.items():
             closed = None
             if bound is not None and gap is not None and gap["low"] > 0:  # a share of a gap near 0 means nothing
@@ -97,6 +97,7 @@ class Comparison:
                     "gain": mean(elbo(draws) - baseline),
                     "gap_closed": closed,
                     **text_figures(draws, count),
+                    **{f"excess_repetition_{n}": excess_repetition(draws, sweep, count, n) for n in (1, 4)},
                     "samples": self._texts(draws.tokens[:: len(draws.tokens) // count][:_SHOWN_PROMPTS]),
                 }
             )

@@ -17,6 +17,8 @@ _COLUMNS = {
     "entropy": ("entropy/token", 2),
     "repetition_1": ("rep-1", 3),
     "repetition_4": ("rep-4", 3),
+    "excess_repetition_1": ("excess rep-1", 3),
+    "excess_repetition_4": ("excess rep-4", 3),
     "distinct_2": ("distinct-2", 3),
     "length": ("length", 1),
 }

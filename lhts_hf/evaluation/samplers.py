@@ -16,6 +16,8 @@ from ..lm.network import OutputHead, evaluation_mode
 from ..lm.prefix import Rows, pad_left
 from ..lm.smc import PairedDecoder, sample_particles
 
+_NOISE_STRIDE = 4099
+
 
 @dataclass(frozen=True)
 class Sampler:
@@ -97,7 +99,7 @@ class Experiment:
             if sampler.top_p < 1:
                 warper: Any = TopPLogitsWarper(sampler.top_p, filter_value=-1e4)  # finite, so that 0 * log 0 is 0
                 log_q = warper(None, log_q).log_softmax(-1)
-            chosen = (log_q + _gumbel_noise(count, log_q.shape[1], generator, running)).argmax(-1)
+            chosen = (log_q + _gumbel_noise(count, log_q.shape[1], generator)[running]).argmax(-1)
             q = log_q.exp()
             terms = (pick(log_p, chosen), (q * log_p).sum(-1), -q.mul_(log_q).sum(-1))
             sums[:, running.cpu()] += torch.stack(terms).cpu()
@@ -138,9 +140,13 @@ class Experiment:
         return draws
 
 
-def _gumbel_noise(count: int, size: int, generator: torch.Generator, rows: Tensor) -> Tensor:
-    """Standard Gumbel noise for `rows` of a (count, size) table, whichever rows are asked for."""
-    uniforms = torch.rand(count, size, generator=generator, device=generator.device)
-    uniforms = uniforms if len(rows) == count else uniforms[rows]
-    # 1 - u is exact near 0, where the largest values come from. Half a step keeps it off 0.
-    return uniforms.add_(2**-25).neg_().log1p_().neg_().log_().neg_()
+def _gumbel_noise(count: int, size: int, generator: torch.Generator) -> Tensor:
+    """(count, size) standard Gumbel noise, independent within each row.
+
+    With a large vocabulary the rows are windows of one vector, far apart: a whole table would cost as much as the
+    model's own pass. Two rows then share values only between unrelated tokens.
+    """
+    stride = min(size, _NOISE_STRIDE)
+    uniforms = torch.rand(size + stride * (count - 1), generator=generator, device=generator.device)
+    # log1p keeps the precision near 0, where the largest values come from. Half a step keeps it off 0.
+    return uniforms.add_(2**-25).neg_().log1p_().neg_().log_().neg_().unfold(0, size, stride)

@@ -1,10 +1,11 @@
 """From draws to figures with intervals."""
 
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 
-from .intervals import Estimate, by_prompt, from_leave_one_out, mean, ratio
+from .intervals import Estimate, by_prompt, from_leave_one_out, jackknife, mean, ratio
 from .metrics import ngrams, repeats
 from .samplers import Draws
 
@@ -39,3 +40,27 @@ def text_figures(draws: Draws, prompts: int) -> dict[str, Estimate | None]:
         "distinct_2": distinct_interval(draws.tokens, prompts, 2),
         "length": mean(columns["log_likelihood"][1]),
     }
+
+
+def excess_repetition(draws: Draws, sweep: list[Draws], prompts: int, n: int) -> Estimate | None:
+    """Repetition less that of the sweep at the same likelihood, read off the line between its two nearest points.
+
+    None unless the sweep has a point on each side.
+    """
+
+    def columns(of: Draws) -> tuple[np.ndarray, ...]:
+        named = text_columns(of, prompts)
+        return (*named["log_likelihood"], *named[f"repetition_{n}"])
+
+    def likelihood(parts: tuple[np.ndarray, ...]) -> float:
+        return parts[0].sum() / parts[1].sum()
+
+    def excess(*means: np.ndarray) -> np.ndarray:
+        x, y, x_low, y_low, x_high, y_high = (means[i] / means[i + 1] for i in range(0, 12, 2))
+        return y - y_low - (y_high - y_low) * (x - x_low) / (x_high - x_low)
+
+    own, points = columns(draws), sorted(map(columns, sweep), key=likelihood)
+    for low, high in pairwise(points):
+        if likelihood(low) <= likelihood(own) <= likelihood(high):
+            return jackknife(excess, *own, *low, *high)
+    return None

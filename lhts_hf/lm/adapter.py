@@ -60,6 +60,9 @@ def adapter_strength(strength: Tensor | None) -> Iterator[None]:
 
 
 class ScaledLoraLinear(lora.Linear):
+    lora_A: Any
+    lora_B: Any
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         result = self.base_layer(x, *args, **kwargs)
         strength = _current.strength

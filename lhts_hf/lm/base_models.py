@@ -54,9 +54,10 @@ def load_causal_lm(name: str, **kwargs: Any) -> tuple[Any, str, str | None]:
     revision = resolve_revision(name, kwargs.pop("revision", None), **access)
     if revision is not None:
         kwargs["revision"] = revision
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         name, **{"use_safetensors": True, **kwargs, "output_loading_info": True}
     )
+    model, report = loaded
     if report["missing_keys"]:
         raise ValueError(
             f"{name} lacks weights for {sorted(report['missing_keys'])[:3]}, which would be random. "
@@ -106,6 +107,8 @@ def load_base(config: Any, origin: dict[str, Any], ref_model: Any = None, /, **k
     else:
         name, kwargs["revision"] = origin["name"], origin.get("revision")
         kwargs["subfolder"] = os.path.join(origin.get("subfolder") or "", REFERENCE_FOLDER)
+        if config.base_finetuned:  # this p has its own config, and may be another kind of model than q
+            kwargs.pop("config", None)
     try:
         model = load_causal_lm(name, **kwargs)[0]
     except (OSError, RuntimeError) as error:

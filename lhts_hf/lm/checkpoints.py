@@ -2,18 +2,21 @@
 
 import copy
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
 
 from .base_models import ACCESS_OPTIONS, REFERENCE_FOLDER, is_adapter_weight, load_base
 from .configuration import LHTSConfig
 from .staging import staged
 
+_AUTO_MAP = {"AutoConfig": "configuration.LHTSConfig", "AutoModelForCausalLM": "modeling.LHTSForCausalLM"}
 _AUTO_CLASS_OPTIONS = ("_from_auto", "_from_pipeline", "_commit_hash", "adapter_kwargs", "code_revision")
 
 
@@ -48,7 +51,9 @@ class LHTSPreTrainedModel(PreTrainedModel):
         else:
             saved = LHTSConfig.get_config_dict(config or name, **access)[0]
         if saved.get("model_type") != LHTSConfig.model_type:
-            raise ValueError(f"{name} is not an LHTS checkpoint. To wrap a stock model, use `LHTSForCausalLM.from_base`.")
+            raise ValueError(
+                f"{name} is not an LHTS checkpoint. To wrap a stock model, use `LHTSForCausalLM.from_base`."
+            )
         config = LHTSConfig.from_dict(saved)
         for key in [key for key in kwargs if key in LHTSConfig.__annotations__ or key == "use_cache"]:
             setattr(config, key, kwargs.pop(key))
@@ -56,7 +61,8 @@ class LHTSPreTrainedModel(PreTrainedModel):
         try:
             if config.adapter is None:
                 kwargs.update(config=config, output_loading_info=True, use_safetensors=True)
-                model, report = super().from_pretrained(name, **kwargs)
+                loaded: Any = super().from_pretrained(name, **kwargs)
+                model, report = loaded
             else:
                 model, report = cls._from_adapter(name, config, access, ref_model, kwargs)
         except SafetensorError as error:
@@ -106,6 +112,11 @@ class LHTSPreTrainedModel(PreTrainedModel):
             if self.config.adapter is not None:
                 state_dict = {key: value for key, value in state_dict.items() if is_trained_by_adapter(key)}
                 kwargs = {"save_original_format": False}  # one file, under the names that `_from_adapter` loads
+            # Not left to `register_for_auto_class`, which would copy the file of a subclass, such as FSDP's.
+            self.config.auto_map = dict(_AUTO_MAP)
+            modeling = str(Path(__file__).with_name("modeling.py"))
+            for path in (modeling, *get_relative_import_files(modeling)):
+                shutil.copyfile(path, folder / Path(path).name)
             super().save_pretrained(folder, state_dict=state_dict, **kwargs)
 
     def _save_reference(self: Any, folder: Path) -> None:

@@ -80,7 +80,7 @@ class LHTSGenerationMixin(GenerationMixin):
         return as_temperatures(1.0 if value is None else value, "long_horizon_temperature", rows)
 
     @torch.no_grad()
-    def generate(  # type: ignore[override]
+    def generate(
         self,
         inputs: Tensor | None = None,
         generation_config: GenerationConfig | None = None,
@@ -143,7 +143,7 @@ class LHTSGenerationMixin(GenerationMixin):
             generation_config = copy.deepcopy(generation_config)
             vars(generation_config).update(changed)
             kwargs = {name: value for name, value in kwargs.items() if name not in changed}
-        output = super().generate(  # type: ignore[misc]
+        output = super().generate(
             pad(input_ids, (rows.shift, 0), value=self.config.start_token_id),
             generation_config,
             processors,
@@ -176,7 +176,7 @@ class LHTSGenerationMixin(GenerationMixin):
         check_position_ids(kwargs.pop("position_ids", None), mask)
         return input_ids, mask
 
-    def prepare_inputs_for_generation(  # type: ignore[override]
+    def prepare_inputs_for_generation(
         self, input_ids: Tensor, _call: _Call | None = None, **kwargs: Any
     ) -> dict[str, Any]:
         return self.language_model.prepare_inputs_for_generation(input_ids, **kwargs)
@@ -199,15 +199,15 @@ class LHTSGenerationMixin(GenerationMixin):
 
     def _sample(  # type: ignore[override]
         self: Any,
-        input_ids: Tensor,
-        logits_processor: LogitsProcessorList,
+        input_ids: Any,
+        logits_processor: Any,
         stopping_criteria: StoppingCriteriaList,
         generation_config: Any,
         **kwargs: Any,
     ) -> Any:
         call = kwargs.get("_call")
         if call is None or call.num_particles is None:
-            return super()._sample(input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)
+            return super()._sample(input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)  # type: ignore[misc]
         calibrate_length_costs(self, call.rows)
         prompts = [part.repeat_interleave(generation_config.num_return_sequences, 0) for part in call.rows[:2]]
         width, pad_token = input_ids.shape[1], generation_config._pad_token_tensor

@@ -28,7 +28,7 @@ _REFUSED_WITH_PARTICLES = {
     "output_hidden_states": False,
     "watermarking_config": None,
 }
-_CHANGE_THE_TARGET = {
+_CHANGE_THE_TARGET: dict[str, Any] = {
     "top_k": 0,
     "top_p": 1,
     "top_h": None,

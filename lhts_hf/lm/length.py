@@ -13,7 +13,7 @@ from .prefix import Rows
 
 LENGTH_POLICIES = ("neutral", "exact")
 _GRID = (0.1, 0.25, 0.4, 0.55, 0.7, 0.8, 0.9, 1.1, 1.25, 1.5)
-_SAMPLES = 16
+CALIBRATION_SAMPLES = 16
 _STEPS = 32
 
 
@@ -26,10 +26,10 @@ def calibrate_length_costs(model: Any, prompts: Rows) -> None:
         return
     reference, device = model._get_reference(), prompts.input_ids.device
     head = OutputHead.of(reference)
-    rows = torch.arange(_SAMPLES, device=device) % len(prompts.input_ids)
+    rows = torch.arange(CALIBRATION_SAMPLES, device=device) % len(prompts.input_ids)
     longest = int(prompts.attention_mask.sum(1).max())
     steps = max(1, min(_STEPS, (config.context_length or longest + _STEPS) - longest))
-    uniforms = torch.rand(_SAMPLES, steps, generator=torch.Generator().manual_seed(0)).to(device)
+    uniforms = torch.rand(CALIBRATION_SAMPLES, steps, generator=torch.Generator().manual_seed(0)).to(device)
     # Short prompts share one batch. Long ones take a batch for each temperature, to bound the cache.
     costs, products = [], FrozenLinear()
     for grid in torch.tensor(_GRID, device=device).split(len(_GRID) if longest <= 2 * _STEPS else 1):
@@ -39,7 +39,7 @@ def calibrate_length_costs(model: Any, prompts: Rows) -> None:
                 reference,
                 head,
                 (prompts.input_ids[chosen], prompts.attention_mask[chosen]),
-                grid.repeat_interleave(_SAMPLES),
+                grid.repeat_interleave(CALIBRATION_SAMPLES),
                 uniforms.repeat(len(grid), 1),
                 model._end_token_ids,
             )

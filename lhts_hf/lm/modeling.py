@@ -1,5 +1,6 @@
 """A causal language model conditioned on a long horizon temperature."""
 
+import copy
 import os
 from collections.abc import Callable
 from typing import Any
@@ -33,12 +34,13 @@ def _token_ids(value: int | list[int] | None, vocabulary_size: int) -> list[int]
     return [token for token in ids if token is not None and 0 <= token < vocabulary_size]
 
 
-class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):  # type: ignore[misc]
+class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
     """Wraps a causal LM p as q_T, which is trained toward p^(1/T) over whole sequences.
 
     Make one with `from_base`, or load one with `from_pretrained`.
     """
 
+    _reference: Any
     supports_gradient_checkpointing = True
     _keep_in_fp32_modules_strict = ("temperature_prefix", "lookahead")  # type: ignore[assignment]
     # The wrapped model checks these for itself.
@@ -81,7 +83,7 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):  # type: ignore
         elif kwargs:
             raise ValueError(f"{sorted(kwargs)} apply only when the base model is given by name. Remove them.")
         else:
-            name, revision = getattr(base_model, "name_or_path", "") or None, None
+            name, revision = getattr(base_model, "name_or_path", ""), None
         base_model = as_plain_model(base_model)
         size = base_model.get_input_embeddings().weight.shape[0]
         sources = (base_model.config.get_text_config(), base_model.generation_config)
@@ -96,7 +98,7 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):  # type: ignore
             text_config=base_model.config,
             start_token_id=starts[0],
             myopic_skip=myopic_skip,
-            base_model_name_or_path=name,
+            base_model_name_or_path=name or None,
             base_model_revision=revision,
         )
         model = cls(config, base_model)
@@ -137,10 +139,7 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):  # type: ignore
         if not self.config.base_finetuned:
             return self.language_model
         if self._reference is None:
-            options = {
-                "dtype": self.dtype,
-                "config": type(self.config.text_config)(**self.config.text_config.to_dict()),
-            }
+            options = {"dtype": self.dtype, "config": copy.deepcopy(self.config.text_config)}
             self._set_reference(load_base(self.config, self._origin, **options).requires_grad_(False))
         return self._reference.to(self.device).eval()
 
@@ -267,5 +266,3 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):  # type: ignore
 if __name__.startswith("lhts_hf."):  # a checkpoint's copy of this file must not claim other checkpoints
     AutoConfig.register(LHTSConfig.model_type, LHTSConfig, exist_ok=True)
     AutoModelForCausalLM.register(LHTSConfig, LHTSForCausalLM, exist_ok=True)
-LHTSConfig.register_for_auto_class()
-LHTSForCausalLM.register_for_auto_class("AutoModelForCausalLM")

@@ -3,8 +3,9 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +14,13 @@ from .frozen_linear import autocast_dtype
 
 
 @cache
-def _takes_positions(model_class: type[nn.Module]) -> bool:
+def _takes_positions(model_class: Any) -> bool:
     return "position_ids" in inspect.signature(model_class.forward).parameters
 
 
-def call_with_positions(module: nn.Module, position_ids: Tensor, **inputs: Any) -> Any:
+def call_with_positions(module: Any, position_ids: Tensor, **inputs: Any) -> Any:
     """Call a model, with `position_ids` if it takes them. Those that do not, such as BLOOM, read the mask."""
-    if _takes_positions(type(module)):
+    if _takes_positions(module.__class__):
         inputs["position_ids"] = position_ids
     return module(**inputs, return_dict=True)
 
@@ -52,7 +53,8 @@ def finish_logits(logits: Tensor, config: Any) -> Tensor:
     return logits
 
 
-class OutputHead(NamedTuple):
+@dataclass
+class OutputHead:
     """Hidden states to float32 logits, up to a constant for each token."""
 
     weight: Tensor

@@ -19,7 +19,7 @@ class LHTSLogitsProcessor(LogitsProcessor):
     def __init__(self, myopic_temperature: Temperature = 1.0) -> None:
         self.temperatures = as_temperatures(myopic_temperature, "temperature", allow_zero=True)
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         repeats, rest = divmod(len(scores), len(self.temperatures))  # beams and return sequences repeat each row
         if rest:
             raise ValueError(
@@ -43,7 +43,7 @@ class WithoutPrefix(LogitsProcessor, StoppingCriteria):
         if hasattr(inner, "eos_token_id"):  # `generate` pads finished rows only if a criterion has this
             self.eos_token_id = inner.eos_token_id
 
-    def __call__(self, input_ids: Tensor, scores: Any) -> Any:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Any) -> Any:
         return self.inner(input_ids[:, 1:], scores)
 
 

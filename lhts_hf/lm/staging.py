@@ -33,7 +33,7 @@ def staged(folder: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(folder)
     with explaining_write_errors(target):
         target.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=target) as temporary:
+        with tempfile.TemporaryDirectory(prefix="_saving-", dir=target) as temporary:
             yield Path(temporary)
             written = sorted(Path(temporary).iterdir(), key=lambda path: path.name == "config.json")
             if (target / "config.json").exists():

@@ -24,7 +24,7 @@ from .score_cache import ScoreCache
 
 @dataclass
 class Batch:
-    """Rows with their start tokens. `segments` and `after_repeat` are on the CPU, and their column i is about token i + 1."""
+    """Rows with their start tokens. `segments` and `after_repeat` are on the CPU; column i is about token i + 1."""
 
     input_ids: Tensor
     attention_mask: Tensor

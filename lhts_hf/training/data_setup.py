@@ -13,7 +13,7 @@ from ..lm.prefix import check_context
 from .options import DEFAULT_RANGE, LHTSOptions
 
 _DEFAULT_MAX_LENGTH = 1024
-_DEFAULT_NEW_TOKENS = 32
+_DEFAULT_NEW_TOKENS = 48
 _MAX_TEMPERATURE_SET = 16
 
 
@@ -40,6 +40,9 @@ def plan_data(options: LHTSOptions, model: LHTSForCausalLM, tokenizer: Any, data
     max_length = options.max_length or min(limit or _DEFAULT_MAX_LENGTH, _DEFAULT_MAX_LENGTH)
     check_context(max_length, limit, "Lower `max_length`.")
     room = max_length - 1 if dataset is None else max_length // 2  # prompts need their share
+    if source != "corpus" and room < _DEFAULT_NEW_TOKENS and isinstance(dataset, datasets.Dataset):
+        prompt = row_tokenizer(model, tokenizer, max_length=max_length - room, prompt_length=options.prompt_length)
+        room = max_length - max(len(piece["input_ids"]) for row in dataset for piece in prompt(row))
     new_tokens = 0 if source == "corpus" else options.max_new_tokens or min(_DEFAULT_NEW_TOKENS, room)
     check_context(new_tokens + 1, limit, "Lower `max_new_tokens`.")
     if new_tokens >= max_length:

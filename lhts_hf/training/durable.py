@@ -13,17 +13,37 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch.utils.data import Sampler
 from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import rotate_checkpoints
+from transformers.trainer_pt_utils import LengthGroupedSampler
+from transformers.trainer_utils import HubStrategy, rotate_checkpoints
 from transformers.utils import SAFE_WEIGHTS_NAME
 
+from ..lm.base_models import REFERENCE_FOLDER
 from ..lm.staging import explaining_write_errors, staged
 from .checkpoint_files import STATISTICS_NAME, list_checkpoints, read_sealed, seal
 
 logger = logging.getLogger(__name__)
 
-_STAGING = ".saving-checkpoint"
+_STAGING = "_saving-checkpoint"  # pushes to the Hub leave out names that begin with an underscore
+
+
+class _SeededByEpoch(Sampler):
+    """Grouping by length shuffles with torch's global generator, which a resumed run would find in another state."""
+
+    def __init__(self, grouped: LengthGroupedSampler, seed: int) -> None:
+        self.grouped, self.seed, self.epoch = grouped, seed, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return len(self.grouped)
+
+    def __iter__(self) -> Iterator[int]:
+        self.grouped.generator = torch.Generator().manual_seed(self.seed + self.epoch)
+        return iter(self.grouped)
 
 
 class DurableTrainer(Trainer):
@@ -55,7 +75,7 @@ class DurableTrainer(Trainer):
             resume_from_checkpoint = self.args.resume_from_checkpoint
         checkpoint = self._claim_output_dir(resume_from_checkpoint)
         with self._deferring_signals():
-            return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+            return super().train(str(checkpoint) if checkpoint else None, *args, **kwargs)
 
     def _claim_output_dir(self, resume: Any) -> Path | None:
         """Check the checkpoint to resume from, and that the run will replace nothing unasked."""
@@ -78,7 +98,7 @@ class DurableTrainer(Trainer):
                 self._refuse_to_replace(output_dir)
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
-            for path in [*in_the_way, *output_dir.glob(".saving-*")]:
+            for path in [*in_the_way, *output_dir.glob("_saving-*")]:
                 shutil.rmtree(path)
         self._own_folders |= {output_dir}
         return checkpoint
@@ -118,11 +138,16 @@ class DurableTrainer(Trainer):
             logger.warning("Saved step %d. Continue with `resume_from_checkpoint=True`.", self.state.global_step)
             raise KeyboardInterrupt if interrupted else SystemExit(128 + signal.SIGTERM)
 
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        sampler = super()._get_train_sampler(train_dataset)
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        return _SeededByEpoch(sampler, seed) if isinstance(sampler, LengthGroupedSampler) else sampler
+
     def _get_output_dir(self, trial: Any) -> str:
         return str(self._staging) if self._staging else super()._get_output_dir(trial)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        """Write the checkpoint in a hidden folder and rename it, so that a checkpoint-N folder is always whole."""
+        """Write the checkpoint in another folder and rename it, so that a checkpoint-N folder is always whole."""
         self._check_finite_weights()
         run_dir, name = Path(self._get_output_dir(trial)), f"checkpoint-{self.state.global_step}"
         written, final = run_dir / _STAGING / name, run_dir / name
@@ -144,7 +169,7 @@ class DurableTrainer(Trainer):
                 shutil.rmtree(written.parent, ignore_errors=True)
         self.accelerator.wait_for_everyone()
         if push:
-            self._push_from_checkpoint(str(final))
+            self._push_with_code(final)
         if self.args.should_save:
             rotate_checkpoints(str(run_dir), self.args.save_total_limit, best_model_checkpoint=best)
 
@@ -157,6 +182,15 @@ class DurableTrainer(Trainer):
             save_file(self._statistics(), written / STATISTICS_NAME)
         seal(written, self._run_record())
         written.rename(final)
+
+    def _push_with_code(self, checkpoint: Path) -> None:
+        """The Trainer pushes the weights and the config. They load only with the model's code and an unnamed p."""
+        if self.is_world_process_zero() and self.args.hub_strategy != HubStrategy.END:
+            for path in checkpoint.glob("*.py"):
+                shutil.copy(path, checkpoint.parent)
+            if (checkpoint / REFERENCE_FOLDER).exists():
+                shutil.copytree(checkpoint / REFERENCE_FOLDER, checkpoint.parent / REFERENCE_FOLDER, dirs_exist_ok=True)
+        self._push_from_checkpoint(str(checkpoint))
 
     def _check_finite_weights(self) -> None:
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]

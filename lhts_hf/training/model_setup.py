@@ -73,6 +73,8 @@ def prepare_model(model: LHTSForCausalLM, ref_model: Any, peft_config: Any, look
             raise ValueError("`ref_model` has another vocabulary size than the model. Both need the same tokens.")
         if reference is not language_model:
             check_separable(reference, config.start_token_id)
+            if reference.config.to_diff_dict() != language_model.config.to_diff_dict():
+                config.base_model_name_or_path = None  # a named p is loaded with q's config
         pin_base(config, reference)
         model._set_reference(_frozen(reference, language_model))
         config.base_finetuned = True

@@ -45,12 +45,14 @@ class LHTSOptions:
         "neutral", "`exact` is p^(1/T) itself, which favours early stops at T < 1.", choices=("neutral", "exact")
     )
     neutral_repeats: int = option(
-        0, "Give no lookahead bonus for what follows a repeated n-gram of this size. 0 keeps the target exact."
+        0,
+        "Give no bonus for what follows a repeated n-gram of this size. 0 keeps the target exact. `lhts train` uses "
+        "2, unless the estimator is the paper's or the length policy is exact.",
     )
     max_length: int | None = option(
         None, "Tokens in a row, the prefix included. By default the model's context, up to 1,024."
     )
-    max_new_tokens: int | None = option(None, "Tokens sampled for each row. By default 32, if the context allows.")
+    max_new_tokens: int | None = option(None, "Tokens sampled for each row. By default 48, if the context allows.")
     prompt_length: int = option(11, "When sampling, a row with no prompt gives this many of its first tokens as one.")
     lookahead_rank: int | None = option(
         None, "Rank of the lookahead term before the output layer. By default 64 with LoRA, and 0, for none, without."
@@ -83,7 +85,9 @@ class LHTSOptions:
         if not 0 <= self.kl_beta < math.inf:
             raise ValueError(f"`kl_beta` must be finite and 0 or more, not {self.kl_beta!r}.")
         if self.neutral_repeats and self.length_policy == "exact":
-            raise ValueError('`neutral_repeats` measures the bonus from the length cost. Use `length_policy="neutral"`.')
+            raise ValueError(
+                '`neutral_repeats` measures the bonus from the length cost. Use `length_policy="neutral"`.'
+            )
         if self.estimator == "paper" and self.sample_source == "myopic":
             raise ValueError(
                 '`estimator="paper"` needs samples of p, so it cannot use `sample_source="myopic"`. '

@@ -1,5 +1,8 @@
 """`LHTSTrainer`."""
 
+import os
+import time
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,7 @@ from transformers.trainer_utils import align_special_tokens
 
 from ..data.preparing import as_dataset, collate, tokenize_dataset
 from ..data.tokenizing import TEMPERATURE
-from ..lm.length import calibrate_length_costs
+from ..lm.length import CALIBRATION_SAMPLES, calibrate_length_costs
 from ..lm.loading import check_tokenizer, find_tokenizer, own_tokenizer
 from .arguments import LHTSTrainingArguments
 from .batches import Batch, BatchMaker
@@ -51,6 +54,7 @@ class LHTSTrainer(DurableTrainer):
     """
 
     loss_is_scaled_for_ga = True
+    train_dataset: Any
 
     def __init__(
         self,
@@ -89,7 +93,7 @@ class LHTSTrainer(DurableTrainer):
             starts = [[model.config.start_token_id]] * rows
             train_dataset = datasets.Dataset.from_dict({"input_ids": starts, "labels": starts})
         else:
-            train_dataset = self._tokenized(given)
+            train_dataset = self._tokenized(given, endless=True)
         eval_dataset = self._tokenized(eval_dataset)
 
         prepare_model(model, ref_model, peft_config, args.lookahead_rank)
@@ -98,19 +102,22 @@ class LHTSTrainer(DurableTrainer):
         for network in (model, model._get_reference()):
             fuse_activations(network)
         if args.learning_rate is None:
-            args.learning_rate = 1e-4 if model.config.adapter is None else 1e-3
-        if args.accelerator_config.dispatch_batches is None:  # dispatching joins batches, whose widths differ
-            args.accelerator_config.dispatch_batches = False
+            args.learning_rate = 1e-4 if model.config.adapter is None else 1.5e-3
+        if self.args.accelerator_config.dispatch_batches is None:  # dispatching joins batches, whose widths differ
+            self.args.accelerator_config.dispatch_batches = False
         super().__init__(model, args, data_collator or collate, train_dataset, eval_dataset, tokenizer, **kwargs)
         self._check_setup()
 
         schedule = choose_schedule(args, train_dataset)
-        self._batches = BatchMaker(model, schedule, self._plan.source, self._plan.max_new_tokens, args.chunk_size, args.neutral_repeats)
+        self._batches = BatchMaker(
+            model, schedule, self._plan.source, self._plan.max_new_tokens, args.chunk_size, args.neutral_repeats
+        )
         if args.score_cache_dir is not None:
             self._batches.cache = ScoreCache(args.score_cache_dir, model._get_reference(), args.mixed_precision)
         self._objective = Objective(args, self._batches, normalize=True)
         self._eval_objective: Objective | None = None
         self._eval_rows = 0
+        self._tokens, self._seconds, self._clock = 0, 0.0, 0.0  # spent on training, over all resumes
         self._monitor = Monitor(schedule.centers)
         model.config.length_policy = args.length_policy
         self.add_callback(_CommitStatistics(self))
@@ -119,7 +126,7 @@ class LHTSTrainer(DurableTrainer):
         """Refuse what can be seen only once accelerate has read its own configuration."""
         if self.is_deepspeed_enabled or (self.is_fsdp_enabled and not self.accelerator.is_fsdp2):
             raise ValueError("DeepSpeed and FSDP1 are not supported. Use DDP, or FSDP with `fsdp_version: 2`.")
-        if self.args.fsdp and not self.is_fsdp_enabled:
+        if (self.args.fsdp or os.environ.get("ACCELERATE_USE_FSDP") == "true") and not self.is_fsdp_enabled:
             raise ValueError("`fsdp` was asked for, but accelerate would run without sharding. FSDP needs GPUs.")
         if self.is_fsdp_enabled and self.model.config.adapter is not None:
             raise ValueError("FSDP with LoRA is not supported, as the reference stays whole on each device. Use DDP.")
@@ -131,13 +138,13 @@ class LHTSTrainer(DurableTrainer):
                     "Pass `optimizer_cls_and_kwargs` instead."
                 )
 
-    def _tokenized(self, data: Any) -> Any:
+    def _tokenized(self, data: Any, endless: bool = False) -> Any:
         if data is None:
             return None
         if isinstance(data, dict):
             return {name: self._tokenized(part) for name, part in data.items()}
         with self.args.main_process_first():
-            return tokenize_dataset(as_dataset(data), self._plan.tokenize)
+            return tokenize_dataset(as_dataset(data), self._plan.tokenize, endless)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         known = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
@@ -149,6 +156,7 @@ class LHTSTrainer(DurableTrainer):
         return super().get_test_dataloader(self._tokenized(test_dataset))
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._clock = time.perf_counter()
         try:
             return super().train(*args, **kwargs)
         finally:  # accelerate leaves autocast on `forward`, which would round the logits of later calls
@@ -166,20 +174,18 @@ class LHTSTrainer(DurableTrainer):
         with self.accelerator.autocast():
             self._calibrate()
             made = zip(collated, firsts.tolist(), strict=True)
-            return [self._batches.make(inputs, (self.args.seed, *key), first) for inputs, first in made], int(
-                sizes.sum()
-            )
+            batches = [self._batches.make(inputs, (self.args.seed, *key), first) for inputs, first in made]
+        return batches, int(sizes.sum())
 
     def _calibrate(self) -> None:
         """Fix the length costs, on the prompts of the first rows of the training data."""
-        config = self.model.config
-        if config.length_policy == "neutral" and config.length_costs is None:
-            rows = [row for row, _ in zip(self.train_dataset, range(16), strict=False)]
+        config: Any = self.model.config
+        if config.length_policy == "neutral" and not config.length_costs:
+            rows = list(islice(self.train_dataset, CALIBRATION_SAMPLES))
             calibrate_length_costs(self.model, self._batches.prompts(self._prepare_inputs(collate(rows))))
             costs = torch.tensor(config.length_costs["costs"], dtype=torch.float64)
-            config.length_costs["costs"] = self._sum_over_processes(
-                costs * (self.accelerator.process_index == 0)
-            ).tolist()
+            costs *= self.accelerator.process_index == 0  # every process takes the first one's values
+            config.length_costs["costs"] = self._sum_over_processes(costs).tolist()
 
     def _token_count(self, batches: list[Batch]) -> Tensor:
         count = torch.tensor([sum(int(batch.segments.live.sum()) for batch in batches)])
@@ -187,12 +193,14 @@ class LHTSTrainer(DurableTrainer):
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> tuple[list[Any], Any]:
         """Draw the temperatures and the samples of one optimizer step, and count its tokens over all processes."""
-        collated = [inputs for _, inputs in zip(range(num_batches), epoch_iterator, strict=False)]
+        collated = list(islice(epoch_iterator, num_batches))
         if not collated:
             return [], None
         batches, _ = self._make_batches(collated, (_TRAINING, self.state.global_step))
         self._begin_training(batches)
-        return [self._as_inputs(batch) for batch in batches], self._token_count(batches)
+        count = self._token_count(batches)
+        self._tokens += int(count)
+        return [self._as_inputs(batch) for batch in batches], count
 
     @staticmethod
     def _as_inputs(batch: Batch) -> dict[str, Any]:
@@ -285,7 +293,7 @@ class LHTSTrainer(DurableTrainer):
         loss = self.compute_loss(model, self._as_inputs(batch))
         if prediction_loss_only:
             return loss, None, None
-        output = model(batch.input_ids, batch.attention_mask, long_horizon_temperature=batch.temperatures)
+        output = model(batch.input_ids, batch.attention_mask, long_horizon_temperature=batch.temperatures.tolist())
         return loss, output.logits, batch.labels
 
     # What a checkpoint holds beyond the Trainer's own files
@@ -298,7 +306,9 @@ class LHTSTrainer(DurableTrainer):
             "sample_source": self._plan.source,
             "temperatures": [round(value, 5) for value in (schedule.low, *schedule.centers.tolist(), schedule.high)],
         }
-        return {"settings": settings, "base_model": config.base_model_checksums, "length_costs": config.length_costs}
+        spent = {"tokens": self._tokens, "seconds": self._seconds + time.perf_counter() - self._clock}
+        fixed = {"base_model": config.base_model_checksums, "length_costs": config.length_costs}
+        return {"settings": settings, **fixed, **spent}
 
     def _statistics(self) -> dict[str, Tensor]:
         return self._objective.state_dict()
@@ -315,5 +325,6 @@ class LHTSTrainer(DurableTrainer):
                 )
         check_tokenizer(self.processing_class, find_tokenizer((str(folder), None)))
         self.model.config.length_costs = record["length_costs"]
+        self._tokens, self._seconds = record["tokens"], record["seconds"]
         self._objective.load_state_dict(statistics)
         self._mark_trained()

@@ -54,6 +54,8 @@ def test_huge_weights_do_not_overflow_a_half_precision_head():
     student, teacher, _, tokens, _, scale = problem(6, {})
     student = student._replace(head=OutputHead(student.head.weight.detach().half(), None, None))
     weights = torch.full((6,), 1e6)
-    chunked_loss(student, teacher, [], tokens, weights, scale, teacher_weight=1, kl_beta=0, chunk_size=4).total.backward()
+    chunked_loss(
+        student, teacher, [], tokens, weights, scale, teacher_weight=1, kl_beta=0, chunk_size=4
+    ).total.backward()
     assert student.hidden.grad.isfinite().all()
     assert student.hidden.grad.abs().max() > 1e5

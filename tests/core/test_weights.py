@@ -54,7 +54,10 @@ def test_sums_and_weights_match_a_loop(seed):
 @pytest.mark.parametrize("seed", range(5))
 def test_only_live_tokens_enter_the_baselines(seed):
     scores, _ = random_scores(seed)
-    for estimator, name in ((PaperEstimator(3, 3.0), "log_probs"), (ControlVariateEstimator(3, 3.0, 2, 3), "remainder")):
+    for estimator, name in (
+        (PaperEstimator(3, 3.0), "log_probs"),
+        (ControlVariateEstimator(3, 3.0, 2, 3), "remainder"),
+    ):
         estimator.warm_up([scores], torch.clone)
         totals, counts = estimator.statistics[name].state["sums"]
         assert totals.isfinite().all()

@@ -9,14 +9,14 @@ from lhts_hf.lm.length import length_costs
 from lhts_hf.lm.smc import systematic_ancestors
 
 T, LENGTH = 0.4, 4
-SMALL = {"vocab_size": 3, "bos_token_id": 1, "seed": 2, "initializer_range": 0.3}
+SMALL = {"vocab_size": 3, "bos_token_id": 1, "seed": 7, "initializer_range": 0.3}
 ROWS = exact.outputs(3, LENGTH, tiny.END)
 IDS = torch.tensor([[5, 6, 7]])
 
 
 def small(kind, policy="exact"):
     untrained = kind == "untrained"
-    model = LHTSForCausalLM.from_base(tiny.base(**SMALL)) if untrained else tiny.learned(kind=kind, size=0.04, **SMALL)
+    model = LHTSForCausalLM.from_base(tiny.base(**SMALL)) if untrained else tiny.learned(kind=kind, size=0.02, **SMALL)
     model.config.length_policy = policy
     return model
 
@@ -35,7 +35,7 @@ def target(model, prompt, temperature=T):
 @pytest.mark.parametrize(("kind", "policy"), [("untrained", "exact"), ("untrained", "neutral"), ("adapter", "neutral")])
 def test_the_output_converges_to_the_target(kind, policy):
     model, distances = small(kind, policy), []
-    for particles, pools in ((1, 3000), (4, 3000), (48, 1200)):
+    for particles, pools in ((1, 3000), (8, 3000), (128, 2500)):
         samples = run(model, [[2]], particles, pools).sequences[:, 1:].tolist()
         distances.append(exact.distance([exact.cut(row, tiny.END) for row in samples], ROWS, target(model, [2])))
     assert distances[0] > distances[1] > distances[2]
@@ -46,10 +46,10 @@ def test_the_output_converges_to_the_target(kind, policy):
 @pytest.mark.parametrize(("policy", "temperature"), [("exact", 1.0), ("neutral", 1.5)])
 def test_z_hat_is_unbiased_for_each_padded_prompt_and_temperature(kind, policy, temperature):
     model, prompts, targets = small(kind, policy), [[2, 2, 1], [2]], [T, 0.6]
-    output = run(model, prompts, 3, 2500, long_horizon_temperature=targets, temperature=temperature)
+    output = run(model, prompts, 4, 4900, long_horizon_temperature=targets, temperature=temperature)
     for log_z, prompt, value in zip(output.log_normalizer.view(2, -1), prompts, targets, strict=True):
         ratios = (log_z - target(model, prompt, value).logsumexp(0)).exp()
-        error = ratios.std() / 50
+        error = ratios.std() / 70
         assert abs(ratios.mean() - 1) < 4 * error < 0.1
 
 

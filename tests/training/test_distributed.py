@@ -4,7 +4,6 @@ import sys
 import pytest
 import torch
 from torch.testing import assert_close
-
 from training import two_processes
 
 

@@ -10,10 +10,10 @@ import pytest
 import tiny
 import torch
 from torch.testing import assert_close
+from training import interrupted_run
 from transformers import TrainerCallback
 
 from lhts_hf import LHTSForCausalLM
-from training import interrupted_run
 
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}
 LAST_WHOLE_STEP = {"SIGKILL": 2, "writing": 2, "sealing": 2, "rotating": 4, "SIGINT": 3, "SIGTERM": 3}
@@ -46,7 +46,8 @@ def test_a_run_killed_at_any_moment_resumes_to_the_same_weights(tmp_path):
         ("gpt2", None, {}),
         ("gpt2", None, {"estimator": "paper", "bf16": True}),
         ("gpt_neox", "rows", {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 3}),
-        ("gpt2", "stream", {"per_device_train_batch_size": 3}),
+        ("gpt2", "rows", {"train_sampling_strategy": "group_by_length", "per_device_train_batch_size": 6}),
+        ("gpt2", "stream", {"per_device_train_batch_size": 11}),
     ],
 )
 @pytest.mark.parametrize("start", ["base", "checkpoint"])
@@ -56,7 +57,9 @@ def test_a_full_finetune_resumes_against_the_original_reference(tmp_path, family
     unbroken = tiny.trainer(tmp_path / "a", tiny.base(family), rows, **SAVING, **settings)
     unbroken.train()
     checkpoint = str(tmp_path / "a/checkpoint-2")
-    resumed = tiny.trainer(tmp_path / "b", tiny.base(family) if start == "base" else checkpoint, rows, **SAVING, **settings)
+    resumed = tiny.trainer(
+        tmp_path / "b", tiny.base(family) if start == "base" else checkpoint, rows, **SAVING, **settings
+    )
     resumed.train(checkpoint)
     assert_same_run(resumed, unbroken)
     assert_close(resumed.model._get_reference().state_dict(), tiny.base(family).state_dict())
@@ -72,7 +75,8 @@ def finished(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["model.safetensors", "optimizer.pt", "lhts_statistics.safetensors", "lhts_state.json", "trainer_state.json"]
+    "name",
+    ["model.safetensors", "optimizer.pt", "lhts_statistics.safetensors", "lhts_state.json", "trainer_state.json"],
 )
 @pytest.mark.parametrize("fault", ["missing", "damaged"])
 def test_a_damaged_checkpoint_is_reported_and_nothing_is_touched(finished, name, fault):

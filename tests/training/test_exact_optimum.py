@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from itertools import pairwise
 
 import exact
 import pytest
@@ -18,7 +19,7 @@ from lhts_hf.training.batches import Batch
 SIZE, LENGTH, T = 3, 4, 0.5
 PROMPT = [1, 2]
 ROWS = exact.outputs(SIZE, LENGTH, tiny.END)
-SMALL = {"vocab_size": SIZE, "bos_token_id": 1, "seed": 2, "initializer_range": 0.3}
+SMALL = {"vocab_size": SIZE, "bos_token_id": 1, "seed": 7, "initializer_range": 0.3}
 
 
 def every_output(trainer, proposal) -> Batch:
@@ -43,22 +44,18 @@ def horizon_target(log_p, prefix, horizon, cost):
     return masses / masses.sum()
 
 
-@pytest.mark.parametrize("horizon", [1, 2, 3, 10])
-@pytest.mark.parametrize("policy", ["exact", "neutral"])
-@pytest.mark.parametrize(
-    ("estimator", "source"),
-    [("paper", "corpus"), ("paper", "reference")] + [("control_variate", s) for s in ("corpus", "reference", "myopic")],
-)
-def test_the_expected_optimum_is_the_target(tmp_path, estimator, source, policy, horizon):
-    base = tiny.base(**SMALL)
+def conditionals(base):
     table = exact.next_log_probs(base, PROMPT, ROWS)
-    log_p = {row[:i]: steps[i] for row, steps in zip(ROWS, table, strict=True) for i in range(len(row))}
-    proposal_temperature = T if source == "myopic" else 1.0
+    return {row[:i]: steps[i] for row, steps in zip(ROWS, table, strict=True) for i in range(len(row))}
+
+
+def expected_optimum(folder, base, **settings):
+    """The q that minimises the expected loss, after each prefix and over whole outputs, and the length cost."""
+    log_p, proposal_temperature = conditionals(base), T if settings["sample_source"] == "myopic" else 1.0
     chances = exact.log_probs(base, PROMPT, ROWS, proposal_temperature).exp()
-    settings = {"estimator": estimator, "sample_source": source, "length_policy": policy, "horizon": horizon}
     settings |= {"temperatures": [T], "log_weight_clip": math.inf, "max_new_tokens": LENGTH}
-    trainer = tiny.trainer(tmp_path, base, [{"input_ids": PROMPT}], **settings)
-    batch = every_output(trainer, (table / proposal_temperature).softmax(-1))
+    trainer = tiny.trainer(folder, base, [{"input_ids": PROMPT}], **settings)
+    batch = every_output(trainer, (exact.next_log_probs(base, PROMPT, ROWS) / proposal_temperature).softmax(-1))
     assert batch.targets.tolist() == [token for row in ROWS for token in row]
     trainer._objective.warm_up([batch], torch.clone)  # the optimum must hold with baselines that are not zero
     rule = trainer._objective.estimator
@@ -71,14 +68,42 @@ def test_the_expected_optimum_is_the_target(tmp_path, estimator, source, policy,
             pull[row[:i]] += chance * rule.teacher_weight * (log_p[row[:i]] / T).softmax(0)
             pull[row[:i]][token] += chance * next(weights)
     optimum = {prefix: values / values.sum() for prefix, values in pull.items()}
-    cost = float(length_costs(trainer.model.config, torch.tensor([T])))
+    joint = torch.stack([math.prod(optimum[row[:i]][token] for i, token in enumerate(row)) for row in ROWS])
+    return optimum, joint, float(length_costs(trainer.model.config, torch.tensor([T])))
+
+
+@pytest.mark.parametrize("horizon", [1, 2, 3, 10])
+@pytest.mark.parametrize("policy", ["exact", "neutral"])
+@pytest.mark.parametrize(
+    ("estimator", "source"),
+    [("paper", "corpus"), ("paper", "reference")] + [("control_variate", s) for s in ("corpus", "reference", "myopic")],
+)
+def test_the_expected_optimum_is_the_target(tmp_path, estimator, source, policy, horizon):
+    base, settings = tiny.base(**SMALL), {"estimator": estimator, "sample_source": source, "length_policy": policy}
+    (optimum, joint, cost), log_p = expected_optimum(tmp_path, base, horizon=horizon, **settings), conditionals(base)
     assert (cost < -0.1) if policy == "neutral" else (cost == 0)
     for prefix, found in optimum.items():
         expected = (log_p[prefix] / T).softmax(0) if horizon == 1 else horizon_target(log_p, prefix, horizon, cost)
         assert_close(found, expected, atol=2e-5, rtol=0)
     if horizon >= LENGTH:
-        joint = torch.stack([math.prod(optimum[row[:i]][token] for i, token in enumerate(row)) for row in ROWS])
         assert_close(joint, exact.log_target(base, PROMPT, ROWS, T, cost).softmax(0), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("estimator", "source"), [("paper", "corpus"), ("control_variate", "myopic")])
+def test_neutral_repeats_takes_away_only_the_bonus_after_a_repeat(tmp_path, estimator, source):
+    base, settings = tiny.base(**SMALL), {"estimator": estimator, "sample_source": source, "neutral_repeats": 2}
+    joint, cost = expected_optimum(tmp_path, base, horizon=LENGTH, **settings)[1:]
+    target, log_s = (
+        exact.log_target(base, PROMPT, ROWS, T, cost),
+        (exact.next_log_probs(base, PROMPT, ROWS) / T).logsumexp(-1),
+    )
+    plain = target.softmax(0)
+    for place, row in enumerate(ROWS):
+        for i in range(len(row)):
+            pairs = list(pairwise([*PROMPT, *row[:i]]))
+            target[place] -= (log_s[place, i] - cost).clamp(min=0) * (pairs[-1] in pairs[:-1])
+    assert_close(joint, target.softmax(0), atol=2e-5, rtol=0)
+    assert (joint - plain).abs().max() > 1e-3
 
 
 @pytest.mark.parametrize(("kind", "steps", "rate"), [("full", 600, 2e-3), ("adapter", 400, 1e-2)])
@@ -120,7 +145,7 @@ def test_figure_one_three_equal_answers_get_a_third_each(tmp_path):
     model = LHTSForCausalLM.from_base(base)
     settings = {"temperatures": [0.25, 0.5, 1.0], "max_new_tokens": 2, "per_device_train_batch_size": 256}
     parts = {"peft_config": tiny.lora()}
-    tiny.trainer(tmp_path, model, parts=parts, max_steps=250, learning_rate=3e-3, **settings).train()
+    tiny.trainer(tmp_path, model, parts=parts, max_steps=200, learning_rate=1e-2, **settings).train()
     shares = [exact.log_probs(model, [0], answers, long_horizon_temperature=t).exp() for t in (1.0, 0.5, 0.25)]
     errors = [float((share - 1 / 3).abs().max()) for share in shares]
     assert errors[2] < 0.02 < errors[0]

@@ -28,7 +28,13 @@ def gradients(tmp_path, model, data, parts=None, **settings):
 @pytest.mark.parametrize(("kind", "estimator"), [("full", "paper"), ("adapter", "control_variate")])
 def test_the_loss_and_its_gradient_match_the_formula_on_full_logits(tmp_path, family, kind, estimator):
     model, reference, rows = tiny.learned(family, kind, 0.1), tiny.base(family), tiny.rows(4)
-    settings = {"estimator": estimator, "temperatures": [0.8], "kl_beta": 0.2, "length_policy": "exact", "chunk_size": 3}
+    settings = {
+        "estimator": estimator,
+        "temperatures": [0.8],
+        "kl_beta": 0.2,
+        "length_policy": "exact",
+        "chunk_size": 3,
+    }
     trainer = tiny.trainer(tmp_path, model, rows, **settings)
     trainer._objective.warm = True  # so the baselines stay at zero
     found = trainer.compute_loss(model, collate(rows))
@@ -128,16 +134,19 @@ def test_bf16_gives_nearly_the_float32_gradient(tmp_path, kind, weights):
         step = gradients(tmp_path, model, tiny.rows(), max_steps=1, length_policy="exact", **settings)[0][0]
         return torch.cat([value.float().flatten() for value in step.values()])
 
-    expected, model = flat(tiny.learned(kind=kind, initializer_range=0.2)), tiny.learned(kind=kind, initializer_range=0.2)
+    expected, model = (
+        flat(tiny.learned(kind=kind, initializer_range=0.2)),
+        tiny.learned(kind=kind, initializer_range=0.2),
+    )
     model.language_model.to(weights)
     assert 0.98 < torch.cosine_similarity(flat(model, bf16=True), expected, 0) < 1
     assert "forward" not in vars(model) or not hasattr(model.forward, "__wrapped__")
 
 
 @pytest.mark.parametrize("source", ["corpus", "reference", "myopic"])
-@pytest.mark.parametrize("estimator_horizon", [3, 40])
-def test_long_rows_at_a_small_temperature_stay_finite_in_bf16(tmp_path, source, estimator_horizon):
-    settings = {"temperatures": [0.05, 1.5], "horizon": estimator_horizon, "bf16": True, "max_new_tokens": 30}
+@pytest.mark.parametrize("horizon", [3, 40])
+def test_long_rows_at_a_small_temperature_stay_finite_in_bf16(tmp_path, source, horizon):
+    settings = {"temperatures": [0.05, 1.5], "horizon": horizon, "bf16": True, "max_new_tokens": 30}
     steps, state = gradients(tmp_path, None, tiny.rows(longest=44), sample_source=source, **settings)
     assert all(value.isfinite().all() for part in (*steps, state) for value in part.values())
 
@@ -163,12 +172,17 @@ def test_dropout_is_off_by_default(tmp_path, family):
     assert_close(tiny.logits(model), tiny.logits(model), atol=0, rtol=0)
 
 
-def test_a_given_reference_is_the_one_that_is_tempered(tmp_path):
-    trainer = tiny.trainer(tmp_path, tiny.base(seed=1), parts={"ref_model": tiny.base(seed=2)})
+@pytest.mark.parametrize("family", ["gpt2", "opt"])
+def test_a_given_reference_is_the_one_that_is_tempered(tmp_path, family):
+    given, rows = tiny.base(family, seed=2), [{"input_ids": [5, 6, 7]}]
+    given.save_pretrained(tmp_path / "p")
+    settings = {"horizon": 1, "temperatures": [1.0], "logging_steps": 1, **FIXED}
+    trainer = tiny.trainer(tmp_path, tiny.base(seed=1), rows, parts={"ref_model": str(tmp_path / "p")}, **settings)
     trainer.train()
+    log_p, log_q = (exact.next_log_probs(model, [0], [(5, 6, 7)])[0] for model in (given, tiny.base(seed=1)))
+    assert trainer.state.log_history[0]["loss"] == pytest.approx(float(-(log_p.exp() * log_q).sum(-1).mean()), 1e-4)
     trainer.save_model()
-    reference = LHTSForCausalLM.from_pretrained(tmp_path)._get_reference()
-    assert_close(reference.state_dict(), tiny.base(seed=2).state_dict())
+    assert_close(LHTSForCausalLM.from_pretrained(tmp_path)._get_reference().state_dict(), given.state_dict())
 
 
 @pytest.mark.parametrize(("source", "temperature"), [("myopic", 0.5), ("reference", 1.0)])
@@ -223,7 +237,10 @@ def test_evaluation_repeats_and_leaves_training_alone(tmp_path, source):
 
 def test_several_eval_sets_metrics_and_the_best_model_work(tmp_path):
     steps = iter(range(100))
-    parts = {"eval_dataset": {"a": tiny.rows(4), "b": tiny.rows(4, 1)}, "compute_metrics": lambda _: {"age": next(steps)}}
+    parts = {
+        "eval_dataset": {"a": tiny.rows(4), "b": tiny.rows(4, 1)},
+        "compute_metrics": lambda _: {"age": next(steps)},
+    }
     settings = {"eval_strategy": "epoch", "save_strategy": "epoch", "max_steps": 6, "save_total_limit": 2}
     settings |= {"load_best_model_at_end": True, "metric_for_best_model": "a_age", "greater_is_better": False}
     trainer = tiny.trainer(tmp_path, None, tiny.rows(), parts=parts | {"peft_config": tiny.lora()}, **settings)
@@ -281,6 +298,13 @@ def test_the_source_follows_the_data(tmp_path, base_folder, data, estimator, sou
     assert math.isfinite(trainer.train().training_loss)
     assert trainer._plan.source == source
     assert trainer.model.generation_config.long_horizon_temperature == 0.7
+
+
+@pytest.mark.parametrize(("data", "tokens"), [(None, 47), ([{"input_ids": [5, 6]}], 45)])
+def test_by_default_samples_fill_a_small_context(tmp_path, data, tokens):
+    trainer = tiny.trainer(tmp_path, tiny.base(eos_token_id=None), data, max_new_tokens=None, sample_source="myopic")
+    batch = trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 1, "cpu")[0][0]
+    assert (batch["labels"][0] != -100).sum() == tokens
 
 
 @pytest.mark.parametrize("kind", ["adapter", "full"])
@@ -361,6 +385,7 @@ def test_a_users_lora_config_is_trained_saved_and_reloaded(tmp_path, option):
         (lambda: {"data": [{"input_ids": [5, 6], "labels": [6, 7]}]}, "unshifted"),
         (lambda: {"data": [{"input_ids": [5, 6, 7], "position_ids": [0, 1, 0]}]}, "Packed rows"),
         (lambda: {"data": [{"input_ids": [5], "long_horizon_temperature": 0}]}, "above 0"),
+        (lambda: {"data": [{"input_ids": [5]}, {"input_ids": [5], "labels": [5]}]}, "different columns"),
         (lambda: {"data": {"train": tiny.rows()}}, "dict of splits"),
         (lambda: {"sample_source": "corpus"}, "needs a data set"),
         (lambda: {"max_new_tokens": 48}, "holds 48"),
@@ -396,6 +421,6 @@ def test_a_non_finite_loss_stops_the_run_and_names_the_setting(tmp_path):
 
 
 def test_collapsing_weights_warn(tmp_path):
-    settings = {"estimator": "paper", "temperatures": [0.1], "horizon": 40, "log_weight_clip": 30.0}
-    with pytest.warns(UserWarning, match="effective sample size at T = 0.1 has collapsed"):
-        tiny.trainer(tmp_path, per_device_train_batch_size=256, **settings).train()
+    settings = {"estimator": "paper", "temperatures": [0.25], "horizon": 40, "log_weight_clip": 60.0, "max_steps": 1}
+    with pytest.warns(UserWarning, match="effective sample size at T = 0.25 has collapsed"):
+        tiny.trainer(tmp_path, per_device_train_batch_size=1024, **settings).train()

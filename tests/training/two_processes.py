@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 
+from lhts_hf import LHTSForCausalLM
 from lhts_hf.data.preparing import collate
 
 CASES = {
@@ -46,7 +47,9 @@ def train(folder, case, batch_size, accumulation):
         "world_size": trainer.accelerator.num_processes,
         "gradients": recorder.steps,
         "statistics": trainer._objective.state_dict(),
-        "logs": [[log[key] for key in ("loss", "kl", "effective_sample_size")] for log in trainer.state.log_history[:3]],
+        "logs": [
+            [log[key] for key in ("loss", "kl", "effective_sample_size")] for log in trainer.state.log_history[:3]
+        ],
         "temperatures": torch.cat([batch.temperatures for batch in seen]),
         "tokens": torch.cat([batch.targets for batch in seen]),
     }
@@ -66,14 +69,16 @@ def interrupt_and_resume(folder):
 
     with suppress(KeyboardInterrupt):
         make("broken", Interrupt()).train()
-    runs = make("broken"), make("unbroken")
-    runs[0].train(True)
-    runs[1].train()
-    return [(dict(run.model.state_dict()), run.evaluate()["eval_loss"]) for run in runs]
+    results = []
+    for name in ("broken", "unbroken"):
+        run = make(name)
+        run.train(name == "broken")
+        results.append((dict(run.model.state_dict()), run.evaluate()["eval_loss"]))
+    return results
 
 
 def sharded_step(folder, family, grouped, shard):
-    """The logits and the gradient of one batch, which every process has."""
+    """The logits and the gradient of one batch, which every process has, and the logits after saving."""
     model = tiny.learned(family, "full")
     trainer, batch = tiny.trainer(folder, model, tiny.rows(), temperatures=[0.6]), collate(tiny.rows(4))
     if shard:
@@ -90,7 +95,14 @@ def sharded_step(folder, family, grouped, shard):
         assert model.get_input_embeddings().weight.to_local().shape == (32, 16)
     trainer.compute_loss(model, batch).backward()
     whole = {name: w.grad.full_tensor() if shard else w.grad for name, w in model.named_parameters()}
-    return whole, tiny.logits(model)
+    weights = {name: w.full_tensor() if shard else w for name, w in model.state_dict().items()}
+    saved = folder / f"{family}-{grouped}-{shard}"
+    if os.environ["RANK"] == "0":
+        model.save_pretrained(saved, state_dict=weights)
+    torch.distributed.barrier()
+    reloaded = LHTSForCausalLM.from_pretrained(saved)
+    assert reloaded.config.auto_map["AutoModelForCausalLM"] == "modeling.LHTSForCausalLM"
+    return whole, tiny.logits(model), tiny.logits(reloaded)
 
 
 if __name__ == "__main__":

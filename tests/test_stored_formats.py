@@ -1,0 +1,37 @@
+"""What released versions stored must keep opening. The files in fixtures/ are frozen: never regenerate them."""
+
+import json
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+from lhts_hf import LHTSForCausalLM
+from lhts_hf.evaluation.report import html_report, terminal_report
+from lhts_hf.evaluation.results import load_results
+
+V1 = Path(__file__).parent / "fixtures/v1"
+EXPECTED = json.loads((V1 / "expected.json").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("name", ["adapter", "full"])
+def test_version_1_checkpoints_give_their_logits(name):
+    model = LHTSForCausalLM.from_pretrained(V1 / name)
+    assert_close(tiny.logits(model), torch.tensor(EXPECTED[name]), atol=1e-4, rtol=1e-4)
+    reference = model._get_reference()(torch.tensor([[0, 5]])).logits[0]
+    assert_close(reference, torch.tensor(EXPECTED["reference"]), atol=1e-4, rtol=1e-4)
+
+
+def test_version_1_trainer_state_resumes_to_its_runs_result(tmp_path):
+    trainer = tiny.trainer(tmp_path, str(V1 / "adapter"), max_steps=4)
+    trainer.train(str(V1 / "adapter"))
+    assert_close(tiny.logits(trainer.model.eval()), torch.tensor(EXPECTED["resumed"]), atol=2e-3, rtol=1e-3)
+
+
+def test_version_1_results_give_their_report():
+    results = load_results(V1 / "results.json")
+    for figure in EXPECTED["figures"]:
+        assert figure in terminal_report(results)
+        assert figure in html_report(results)
