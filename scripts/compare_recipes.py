@@ -1,0 +1,163 @@
+"""ELBO gain over myopic temperature at T = 0.8 on GPT-2: against training time, or with parts of the default removed.
+
+Results are kept in the output folder as they come, and a rerun does only what is missing.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from peft import LoraConfig
+from transformers import TrainerCallback
+
+from lhts_hf import LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments
+from lhts_hf.cli.machine import reuse_freed_memory
+from lhts_hf.data.loading import iter_rows, load_rows
+from lhts_hf.evaluation.intervals import by_prompt, mean, show
+from lhts_hf.evaluation.prompts import prompts_from_rows
+from lhts_hf.evaluation.samplers import Experiment, Sampler
+from lhts_hf.evaluation.summaries import text_figures
+from lhts_hf.lm.loading import own_tokenizer
+
+MODEL, T, MINUTES = "openai-community/gpt2", 0.8, (5, 10, 15)
+# Each has the settings that change, and the weights that stay at their starting values.
+ABLATIONS: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {
+    "default": ({}, ()),
+    "no prefix": ({}, ("temperature_prefix",)),
+    "prefix alone": ({"lookahead_rank": 0}, ("lora_",)),
+    "no lookahead term": ({"lookahead_rank": 0}, ()),
+    "horizon 8": ({"horizon": 8}, ()),
+    "paper's estimator": ({"estimator": "paper"}, ()),
+}
+
+
+class Study:
+    def __init__(self, prompts: str, samples: int, folder: Path) -> None:
+        base = LHTSForCausalLM.from_base(MODEL)
+        self.prompts = prompts_from_rows(base, own_tokenizer(base), iter_rows(prompts), None, 11, 16)
+        self.samples, self.folder = samples, folder
+        folder.mkdir(parents=True, exist_ok=True)
+        sweep = [self.once(f"myopic {t}", partial(self.measure, base, Sampler(None, t))) for t in (0.78, T)]
+        self.baseline = max(sweep, key=lambda result: np.mean(result["elbo"]))
+
+    def once(self, name: str, compute: Callable[[], Any]) -> Any:
+        path = self.folder / f"{name}.json"
+        if not path.exists():
+            path.write_text(json.dumps(compute()))
+        return json.loads(path.read_text())
+
+    def measure(self, model: Any, sampler: Sampler | None = None) -> dict[str, Any]:
+        with torch.autocast("cpu", torch.bfloat16):
+            draws = Experiment(model, self.prompts, 16, [], 128).draw(sampler or Sampler(T), self.samples)
+        count = len(self.prompts)
+        return {"elbo": by_prompt(draws.elbo(T, 0), count).tolist(), **text_figures(draws, count)}
+
+    def gain(self, result: dict[str, Any], over: dict[str, Any] | None = None) -> Any:
+        return mean(np.subtract(result["elbo"], (over or self.baseline)["elbo"]))
+
+
+def make_trainer(folder: str, model: Any, parts: dict[str, Any], **settings: Any) -> LHTSTrainer:
+    quiet = {"use_cpu": True, "bf16": True, "save_strategy": "no", "disable_tqdm": True}
+    return LHTSTrainer(model, LHTSTrainingArguments(folder, **quiet, **settings), **parts)  # type: ignore[arg-type]
+
+
+def ablate(study: Study, name: str, steps: int) -> dict[str, Any]:
+    changed, frozen = ABLATIONS[name]
+    model, lora = LHTSForCausalLM.from_base(MODEL), LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")
+    release = json.loads((Path(__file__).parents[1] / "model_cards/lhts-gpt2/config.json").read_text())
+    model.config.length_costs = release["length_costs"]  # these depend only on GPT-2
+    settings = {"max_steps": steps, "per_device_train_batch_size": 64, "max_new_tokens": 32, "neutral_repeats": 2}
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = make_trainer(folder, model, {"peft_config": lora}, **settings, **changed)
+        for key, weight in model.named_parameters():
+            if any(part in key for part in frozen):
+                weight.requires_grad_(False)
+        trainer.train()
+    return study.measure(model)
+
+
+def papers_curve(study: Study, corpus: str) -> list[dict[str, Any]]:
+    """Appendix A's recipe on 2 rows of 1,024 tokens a step, trained for the one temperature that is measured."""
+    model = LHTSForCausalLM.from_base(MODEL, myopic_skip=False)
+    points: list[dict[str, Any]] = []
+
+    class Measure(TrainerCallback):
+        start = 0.0
+
+        def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+            self.start = time.perf_counter()
+
+        def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+            elapsed = time.perf_counter() - self.start
+            if elapsed >= 60 * MINUTES[len(points)]:
+                points.append({"minutes": elapsed / 60, "tokens": trainer._tokens, **study.measure(model)})
+                self.start = time.perf_counter() - elapsed  # measuring is not training time
+                control.should_training_stop = len(points) == len(MINUTES)
+
+    method = {"estimator": "paper", "length_policy": "exact", "temperatures": [T], "horizon": 8, "kl_beta": 0.05}
+    optimizer = {"learning_rate": 1e-4, "weight_decay": 0.01, "max_grad_norm": 0.25, "lr_scheduler_type": "constant"}
+    with tempfile.TemporaryDirectory() as folder:
+        parts = {"train_dataset": load_rows(corpus), "callbacks": [Measure()]}
+        trainer = make_trainer(
+            folder, model, parts, max_steps=10**6, per_device_train_batch_size=2, **method, **optimizer
+        )
+        trainer.train()
+    return points
+
+
+def checkpoint_point(study: Study, folder: Path) -> dict[str, Any]:
+    spent = json.loads((folder / "lhts_state.json").read_text())
+    measured = study.measure(LHTSForCausalLM.from_pretrained(folder))
+    return {"minutes": spent["seconds"] / 60, "tokens": spent["tokens"], **measured}
+
+
+def plot(study: Study, curves: dict[str, list[dict[str, Any]]]) -> None:
+    figure = Figure(figsize=(6.5, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for (name, points), color in zip(curves.items(), ("#d55e00", "#0072b2"), strict=True):
+        gains = [study.gain(point) for point in points]
+        values, errors = [gain["value"] for gain in gains], [gain["high"] - gain["value"] for gain in gains]
+        axes.errorbar([point["minutes"] for point in points], values, errors, fmt="o-", color=color, label=name)
+        for point, gain in zip(points, gains, strict=True):
+            print(f"{name}, {point['minutes']:.1f} min, {point['tokens']} tokens: {show(gain)}")
+    axes.axhline(0, color="#555555", linestyle="--", label="tuned myopic temperature")
+    axes.set(xlabel="minutes of training on 2 cores, sampling included", ylabel="ELBO gain at T = 0.8, nats", xlim=0)
+    axes.legend()
+    figure.savefig(study.folder / "curve.png", dpi=120)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["curve", "ablations"])
+    parser.add_argument("prompts", help="A file of held-out texts.")
+    parser.add_argument("--samples_per_prompt", type=int, default=4)
+    parser.add_argument("--corpus", help="For the curve: the text that the paper's recipe trains on.")
+    parser.add_argument("--checkpoints", nargs="+", type=Path, help="For the curve: those of scripts/train_lhts_gpt2.")
+    parser.add_argument("--steps", type=int, default=10, help="For the ablations.")
+    parser.add_argument("--output", type=Path, default=Path("outputs/recipes"))
+    options = parser.parse_args()
+    if options.what == "curve" and not (options.corpus and options.checkpoints):
+        parser.error("the curve needs --corpus and --checkpoints")
+    reuse_freed_memory()
+    study = Study(options.prompts, options.samples_per_prompt, options.output)
+    if options.what == "curve":
+        own = [study.once(path.name, partial(checkpoint_point, study, path)) for path in options.checkpoints]
+        papers = study.once("paper", partial(papers_curve, study, options.corpus))
+        plot(study, {"default recipe": own, "paper's recipe": papers})
+        return
+    results = {name: study.once(name, partial(ablate, study, name, options.steps)) for name in ABLATIONS}
+    for name, result in {"myopic": study.baseline, **results}.items():
+        cells = study.gain(result), study.gain(result, results["default"]), result["log_likelihood"]
+        print(f"| {name} | {' | '.join(map(show, cells))} | {show(result['repetition_1'], 3)} |")
+
+
+if __name__ == "__main__":
+    main()
