@@ -20,7 +20,7 @@ def _plot_points(axes: Any, points: list[dict[str, Any]], x: str, y: str, key: s
     for lines in bars[2]:
         lines.set_alpha(0.35)
     for point, place in zip(points, zip(xs, ys, strict=True), strict=True):
-        offset = (6, -11) if key == "long_horizon_temperature" else (-22, 5)
+        offset = (-20, -12) if key == "myopic_temperature" else (5, 5)
         axes.annotate(f"{point[key]:g}", place, offset, textcoords="offset points", fontsize=8, color=style["color"])
 
 

@@ -1,0 +1,47 @@
+"""Writing a folder so that a failure leaves what was there before."""
+
+import os
+import re
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+@contextmanager
+def explaining_write_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
+        if isinstance(error, FileExistsError) or isinstance(error.__cause__, OSError | SafetensorError | RuntimeError):
+            raise
+        raise OSError(
+            f"Could not save to {folder}: {error}. Check that the disk is not full and the folder is writable. "
+            "Earlier files are unchanged."
+        ) from error
+
+
+@contextmanager
+def staged(folder: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield an empty folder, and move its files into `folder` once all are written, config.json last."""
+    target = Path(folder)
+    with explaining_write_errors(target):
+        target.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="_saving-", dir=target) as temporary:
+            yield Path(temporary)
+            written = sorted(Path(temporary).iterdir(), key=lambda path: path.name == "config.json")
+            if (target / "config.json").exists():
+                warnings.warn(f"Replacing the model that was saved in {target}.", stacklevel=4)
+            stale = {path.name for path in target.iterdir() if _WEIGHT_FILE.fullmatch(path.name)}
+            for path in written:
+                if path.is_dir():
+                    shutil.rmtree(target / path.name, ignore_errors=True)
+                os.replace(path, target / path.name)
+            for name in stale - {path.name for path in written}:
+                (target / name).unlink()
