@@ -37,6 +37,14 @@ ABLATIONS: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {
     "horizon 8": ({"horizon": 8}, ()),
     "paper's estimator": ({"estimator": "paper"}, ()),
 }
+# The weights of the released model that are set to zero, which removes one part.
+KNOCKOUTS = {
+    "release": (),
+    "release, no prefix": ("temperature_prefix",),
+    "release, no lookahead term": ("lookahead",),
+    "release, no LoRA": ("lora_B",),
+}
+RELEASE = Path(__file__).parents[1] / "model_cards/lhts-gpt2"
 
 
 class Study:
@@ -72,7 +80,7 @@ def make_trainer(folder: str, model: Any, parts: dict[str, Any], **settings: Any
 def ablate(study: Study, name: str, steps: int) -> dict[str, Any]:
     changed, frozen = ABLATIONS[name]
     model, lora = LHTSForCausalLM.from_base(MODEL), LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")
-    release = json.loads((Path(__file__).parents[1] / "model_cards/lhts-gpt2/config.json").read_text())
+    release = json.loads((RELEASE / "config.json").read_text())
     model.config.length_costs = release["length_costs"]  # these depend only on GPT-2
     settings = {"max_steps": steps, "per_device_train_batch_size": 64, "max_new_tokens": 32, "neutral_repeats": 2}
     with tempfile.TemporaryDirectory() as folder:
@@ -81,6 +89,14 @@ def ablate(study: Study, name: str, steps: int) -> dict[str, Any]:
             if any(part in key for part in frozen):
                 weight.requires_grad_(False)
         trainer.train()
+    return study.measure(model)
+
+
+def knock_out(study: Study, name: str) -> dict[str, Any]:
+    model = LHTSForCausalLM.from_pretrained(RELEASE)
+    for key, weight in model.named_parameters():
+        if any(part in key for part in KNOCKOUTS[name]):
+            weight.data.zero_()
     return study.measure(model)
 
 
@@ -153,10 +169,15 @@ def main() -> None:
         papers = study.once("paper", partial(papers_curve, study, options.corpus))
         plot(study, {"default recipe": own, "paper's recipe": papers})
         return
-    results = {name: study.once(name, partial(ablate, study, name, options.steps)) for name in ABLATIONS}
-    for name, result in {"myopic": study.baseline, **results}.items():
-        cells = study.gain(result), study.gain(result, results["default"]), result["log_likelihood"]
-        print(f"| {name} | {' | '.join(map(show, cells))} | {show(result['repetition_1'], 3)} |")
+    for names, run in (
+        (KNOCKOUTS, partial(knock_out, study)),
+        (ABLATIONS, partial(ablate, study, steps=options.steps)),
+    ):
+        results = {name: study.once(name, partial(run, name)) for name in names}
+        whole = next(iter(results.values()))
+        for name, result in {"myopic": study.baseline, **results}.items():
+            cells = study.gain(result), study.gain(result, whole), result["log_likelihood"]
+            print(f"| {name} | {' | '.join(map(show, cells))} | {show(result['repetition_1'], 3)} |")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """`lhts generate`."""
 
 import unicodedata
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,11 +53,9 @@ def _sample(model: Any, rows: Any, temperature: float, options: GenerateOptions)
     outputs = {label: model.generate(**inputs, **both, num_particles=options.num_particles)}
     if options.compare_myopic:
         combined = temperature * options.temperature
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This model is untrained")
-            base = type(model).from_base(model._get_reference()) if model.config.base_finetuned else model
-            both = {"long_horizon_temperature": 1.0, "temperature": combined}  # at T = 1 an adapter model is p
-            outputs[f"myopic T={combined:g}"] = base.generate(**inputs, **both)
+        base = type(model).from_base(model._get_reference()) if model.config.base_finetuned else model
+        both = {"long_horizon_temperature": 1.0, "temperature": combined}  # at T = 1 an adapter model is p
+        outputs[f"myopic T={combined:g}"] = base.generate(**inputs, **both)
     return {label: ids[:, rows.input_ids.shape[1] :] for label, ids in outputs.items()}
 
 

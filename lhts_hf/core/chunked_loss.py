@@ -44,6 +44,7 @@ def _into_log_probs(logits: Tensor, inverse_temperatures: Tensor) -> Tensor:
     return torch.log_softmax(logits.mul_(inverse_temperatures[:, None]), -1, out=logits)
 
 
+@torch.compiler.disable  # it takes its own gradients, in a loop whose length changes with the batch
 def chunked_loss(
     student: Distribution,
     teacher: Distribution,
