@@ -19,15 +19,17 @@ from peft import LoraConfig
 from transformers import TrainerCallback
 
 from lhts_hf import LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments
-from lhts_hf.cli.machine import reuse_freed_memory
+from lhts_hf.cli.machine import has_fast_bf16, reuse_freed_memory
 from lhts_hf.data.loading import iter_rows, load_rows
-from lhts_hf.evaluation.intervals import by_prompt, mean, show
+from lhts_hf.evaluation.intervals import by_prompt, mean
 from lhts_hf.evaluation.prompts import prompts_from_rows
 from lhts_hf.evaluation.samplers import Experiment, Sampler
 from lhts_hf.evaluation.summaries import text_figures
-from lhts_hf.lm.loading import own_tokenizer
+from lhts_hf.lm.card import show
+from lhts_hf.lm.tokenizers_by_name import own_tokenizer
 
 MODEL, T, MINUTES = "openai-community/gpt2", 0.8, (5, 10, 15)
+BF16 = has_fast_bf16(torch.device("cpu"))
 # Each has the settings that change, and the weights that stay at their starting values.
 ABLATIONS: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {
     "default": ({}, ()),
@@ -63,7 +65,7 @@ class Study:
         return json.loads(path.read_text())
 
     def measure(self, model: Any, sampler: Sampler | None = None) -> dict[str, Any]:
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=BF16):
             draws = Experiment(model, self.prompts, 16, [], 128).draw(sampler or Sampler(T), self.samples)
         count = len(self.prompts)
         return {"elbo": by_prompt(draws.elbo(T, 0), count).tolist(), **text_figures(draws, count)}
@@ -73,18 +75,22 @@ class Study:
 
 
 def make_trainer(folder: str, model: Any, parts: dict[str, Any], **settings: Any) -> LHTSTrainer:
-    quiet = {"use_cpu": True, "bf16": True, "save_strategy": "no", "disable_tqdm": True}
+    quiet = {"use_cpu": True, "bf16": BF16, "save_strategy": "no", "disable_tqdm": True}
     return LHTSTrainer(model, LHTSTrainingArguments(folder, **quiet, **settings), **parts)  # type: ignore[arg-type]
+
+
+def default_lora() -> LoraConfig:
+    return LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")
 
 
 def ablate(study: Study, name: str, steps: int) -> dict[str, Any]:
     changed, frozen = ABLATIONS[name]
-    model, lora = LHTSForCausalLM.from_base(MODEL), LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")
+    model = LHTSForCausalLM.from_base(MODEL)
     release = json.loads((RELEASE / "config.json").read_text())
     model.config.length_costs = release["length_costs"]  # these depend only on GPT-2
     settings = {"max_steps": steps, "per_device_train_batch_size": 64, "max_new_tokens": 32, "neutral_repeats": 2}
     with tempfile.TemporaryDirectory() as folder:
-        trainer = make_trainer(folder, model, {"peft_config": lora}, **settings, **changed)
+        trainer = make_trainer(folder, model, {"peft_config": default_lora()}, **settings, **changed)
         for key, weight in model.named_parameters():
             if any(part in key for part in frozen):
                 weight.requires_grad_(False)
@@ -100,39 +106,41 @@ def knock_out(study: Study, name: str) -> dict[str, Any]:
     return study.measure(model)
 
 
-def papers_curve(study: Study, corpus: str) -> list[dict[str, Any]]:
-    """Appendix A's recipe on 2 rows of 1,024 tokens a step, trained for the one temperature that is measured."""
-    model = LHTSForCausalLM.from_base(MODEL, myopic_skip=False)
+def curve(study: Study, model: Any, parts: dict[str, Any], **settings: Any) -> list[dict[str, Any]]:
+    """Train, and measure at each of MINUTES. The clock is the process's CPU time, so other work does not count."""
     points: list[dict[str, Any]] = []
 
     class Measure(TrainerCallback):
         start = 0.0
 
         def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-            self.start = time.perf_counter()
+            self.start = time.process_time()
 
         def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-            elapsed = time.perf_counter() - self.start
+            elapsed = time.process_time() - self.start
             if elapsed >= 60 * MINUTES[len(points)]:
                 points.append({"minutes": elapsed / 60, "tokens": trainer._tokens, **study.measure(model)})
-                self.start = time.perf_counter() - elapsed  # measuring is not training time
+                self.start = time.process_time() - elapsed  # measuring is not training time
                 control.should_training_stop = len(points) == len(MINUTES)
 
-    method = {"estimator": "paper", "length_policy": "exact", "temperatures": [T], "horizon": 8, "kl_beta": 0.05}
-    optimizer = {"learning_rate": 1e-4, "weight_decay": 0.01, "max_grad_norm": 0.25, "lr_scheduler_type": "constant"}
     with tempfile.TemporaryDirectory() as folder:
-        parts = {"train_dataset": load_rows(corpus), "callbacks": [Measure()]}
-        trainer = make_trainer(
-            folder, model, parts, max_steps=10**6, per_device_train_batch_size=2, **method, **optimizer
-        )
+        trainer = make_trainer(folder, model, {**parts, "callbacks": [Measure()]}, **settings)
         trainer.train()
     return points
 
 
-def checkpoint_point(study: Study, folder: Path) -> dict[str, Any]:
-    spent = json.loads((folder / "lhts_state.json").read_text())
-    measured = study.measure(LHTSForCausalLM.from_pretrained(folder))
-    return {"minutes": spent["seconds"] / 60, "tokens": spent["tokens"], **measured}
+def default_curve(study: Study) -> list[dict[str, Any]]:
+    """The start of a run of `lhts train --max_steps 200`."""
+    settings = {"per_device_train_batch_size": 64 if BF16 else 32, "warmup_steps": 0.03, "neutral_repeats": 2}
+    return curve(study, LHTSForCausalLM.from_base(MODEL), {"peft_config": default_lora()}, max_steps=200, **settings)
+
+
+def papers_curve(study: Study, corpus: str) -> list[dict[str, Any]]:
+    """Appendix A's recipe on 2 rows of 1,024 tokens a step, trained for the one temperature that is measured."""
+    model, parts = LHTSForCausalLM.from_base(MODEL, myopic_skip=False), {"train_dataset": load_rows(corpus)}
+    method = {"estimator": "paper", "length_policy": "exact", "temperatures": [T], "horizon": 8, "kl_beta": 0.05}
+    optimizer = {"learning_rate": 1e-4, "weight_decay": 0.01, "max_grad_norm": 0.25, "lr_scheduler_type": "constant"}
+    return curve(study, model, parts, max_steps=10**6, per_device_train_batch_size=2, **method, **optimizer)
 
 
 def plot(study: Study, curves: dict[str, list[dict[str, Any]]]) -> None:
@@ -145,7 +153,7 @@ def plot(study: Study, curves: dict[str, list[dict[str, Any]]]) -> None:
         for point, gain in zip(points, gains, strict=True):
             print(f"{name}, {point['minutes']:.1f} min, {point['tokens']} tokens: {show(gain)}")
     axes.axhline(0, color="#555555", linestyle="--", label="tuned myopic temperature")
-    axes.set(xlabel="minutes of training on 2 cores, sampling included", ylabel="ELBO gain at T = 0.8, nats", xlim=0)
+    axes.set(xlabel="minutes of training on one core, sampling included", ylabel="ELBO gain at T = 0.8, nats", xlim=0)
     axes.legend()
     figure.savefig(study.folder / "curve.png", dpi=120)
 
@@ -156,18 +164,18 @@ def main() -> None:
     parser.add_argument("prompts", help="A file of held-out texts.")
     parser.add_argument("--samples_per_prompt", type=int, default=4)
     parser.add_argument("--corpus", help="For the curve: the text that the paper's recipe trains on.")
-    parser.add_argument("--checkpoints", nargs="+", type=Path, help="For the curve: those of scripts/train_lhts_gpt2.")
     parser.add_argument("--steps", type=int, default=10, help="For the ablations.")
     parser.add_argument("--output", type=Path, default=Path("outputs/recipes"))
     options = parser.parse_args()
-    if options.what == "curve" and not (options.corpus and options.checkpoints):
-        parser.error("the curve needs --corpus and --checkpoints")
+    if options.what == "curve" and not options.corpus:
+        parser.error("the curve needs --corpus")
     reuse_freed_memory()
     study = Study(options.prompts, options.samples_per_prompt, options.output)
     if options.what == "curve":
-        own = [study.once(path.name, partial(checkpoint_point, study, path)) for path in options.checkpoints]
-        papers = study.once("paper", partial(papers_curve, study, options.corpus))
-        plot(study, {"default recipe": own, "paper's recipe": papers})
+        torch.set_num_threads(1)
+        runs = {"default recipe": partial(default_curve, study)}
+        runs["paper's recipe"] = partial(papers_curve, study, options.corpus)
+        plot(study, {name: study.once(name, run) for name, run in runs.items()})
         return
     for names, run in (
         (KNOCKOUTS, partial(knock_out, study)),

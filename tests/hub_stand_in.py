@@ -30,9 +30,15 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         path, body = urlparse(self.path).path, self.rfile.read(int(self.headers["Content-Length"]))
         url = f"http://{self.headers['Host']}"
+        if fault := self.server.faults.get(path.split("/")[-2]):  # "repos" or "commit"
+            if fault == "drop":
+                return self.connection.close()
+            return self.answer({"error": "Not for you"}, fault)
         if path == "/api/repos/create":
-            repo = "{organization}/{name}".format(**json.loads(body))
+            asked = json.loads(body)
+            repo = f"{asked['organization'] or 'me'}/{asked['name']}"
             self.server.repos.setdefault(repo, {})
+            self.server.private.setdefault(repo, asked.get("visibility") == "private")
             return self.answer({"url": f"{url}/{repo}"})
         if "/preupload/" in path:
             modes = [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in json.loads(body)["files"]]
@@ -42,6 +48,9 @@ class Handler(BaseHTTPRequestHandler):
             for entry in map(json.loads, body.splitlines()):
                 if entry["key"] == "file":
                     files[entry["value"]["path"]] = base64.b64decode(entry["value"]["content"])
+                elif entry["key"] == "deletedFile":
+                    del files[entry["value"]["path"]]
+            self.server.history[commit_of(files)] = dict(files)
             self.server.commits.append((match[1], set(files)))
             return self.answer(
                 {"commitUrl": f"{url}/{match[1]}/commit/{commit_of(files)}", "commitOid": commit_of(files)}
@@ -50,15 +59,16 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         match = re.fullmatch(
-            "(?:/api/models)?/([^/]+/[^/]+)(?:/(\\w+)/[^/]+/?(.*))?", unquote(urlparse(self.path).path)
+            "(?:/api/models)?/([^/]+/[^/]+)(?:/(\\w+)/([^/]+)/?(.*))?", unquote(urlparse(self.path).path)
         )
         if not match or match[1] not in self.server.repos:
             return self.answer({}, 404, X_Error_Code="RepoNotFound")
-        repo, route, name = match.groups()
-        files = self.server.repos[repo]
+        repo, route, revision, name = match.groups()
+        files = self.server.history.get(revision, self.server.repos[repo])
         commit = commit_of(files)
         if route in (None, "revision"):
-            return self.answer({"id": repo, "sha": commit, "siblings": [{"rfilename": path} for path in files]})
+            about = {"id": repo, "sha": commit, "private": self.server.private[repo]}
+            return self.answer({**about, "siblings": [{"rfilename": path} for path in files]})
         if route == "tree" and not name:
             entries = [{"path": k, "size": len(v), "oid": hashlib.sha1(v).hexdigest()} for k, v in files.items()]
             return self.answer([{"type": "file", **entry} for entry in entries])
@@ -72,7 +82,7 @@ class Handler(BaseHTTPRequestHandler):
 @contextmanager
 def serve():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.repos, server.commits = {}, []
+        server.repos, server.private, server.faults, server.history, server.commits = {}, {}, {}, {}, []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server

@@ -1,5 +1,6 @@
 """`lhts evaluate`."""
 
+import json
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
@@ -21,6 +22,35 @@ class EvaluateOptions(PromptOptions):
     bf16: bool = option(False, "Run under bf16 autocast, which is faster on hardware that has it.")
     length_policy: str | None = option(None, "Override the model's own.", choices=("neutral", "exact"))
     results: str | None = option(None, "Measure nothing, and report on this earlier JSON file.")
+    write_card: bool = option(False, "Put the results on the model card in each checkpoint's folder.")
+
+
+def _write_card(folder: Path, results: dict[str, Any]) -> None:
+    from ..evaluation.results import write_whole
+    from ..lm.card import CARD_NAME, render_card
+    from ..lm.configuration import LHTSConfig
+
+    saved = json.loads((folder / "config.json").read_bytes())
+    saved["card"] = {**(saved.get("card") or {}), "results": results}
+    write_whole(folder / "config.json", json.dumps(saved, indent=2, sort_keys=True) + "\n")
+    write_whole(folder / CARD_NAME, render_card(LHTSConfig.from_dict(saved)))
+
+
+def _card_folders(names: list[str]) -> list[str]:
+    """The checkpoints among `names`, once it is sure that each one's card can be written."""
+    from ..lm.card import CARD_NAME, is_own_writing
+    from ..lm.loading import is_checkpoint
+    from ..training.checkpoint_files import MANIFEST_NAME
+
+    folders = [name for name in names if Path(name).is_dir() and is_checkpoint(name)]
+    if not folders:
+        raise ValueError("--write_card needs an LHTS checkpoint in a local folder. Give one as --model.")
+    for name in folders:
+        if Path(name, MANIFEST_NAME).exists():
+            raise ValueError(f"A run could not resume from {name} once changed. Use --write_card on a saved model.")
+        if is_own_writing(Path(name, CARD_NAME)):
+            raise FileExistsError(f"{name} has a card that you wrote. Move it away, or remove --write_card.")
+    return folders
 
 
 def _measure(options: EvaluateOptions, settings: EvaluationOptions, output: Path) -> dict[str, Any]:
@@ -61,7 +91,7 @@ def run(argv: list[str]) -> None:
     if "results" in given:
         given.setdefault("output", given["results"])
     options, settings = take(given, EvaluateOptions), take(given, EvaluationOptions)
-    from ..evaluation.report import html_report, terminal_report
+    from ..evaluation.report import card_results, html_report, terminal_report
     from ..evaluation.results import load_results, write_whole
 
     output = Path(options.output)
@@ -72,7 +102,13 @@ def run(argv: list[str]) -> None:
         if path.exists() and not options.overwrite:
             raise FileExistsError(f"{path} already exists. Choose another --output, or pass --overwrite.")
     output.parent.mkdir(parents=True, exist_ok=True)
-    results = load_results(Path(options.results)) if options.results else _measure(options, settings, output)
+    results = load_results(Path(options.results)) if options.results else None
+    names = [model["name"] for model in results["models"]] if results else options.model or []
+    folders = _card_folders(names) if options.write_card else []
+    results = results or _measure(options, settings, output)
+    for model in results["models"]:
+        if model["name"] in folders:
+            _write_card(Path(model["name"]), card_results(model, results["settings"]))
     print(terminal_report(results))
     write_whole(page, html_report(results))
     print(f"Results: {options.results or output}\nReport: {page}")

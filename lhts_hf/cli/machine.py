@@ -29,7 +29,8 @@ def reuse_freed_memory() -> None:
 
 def load_for_inference(name: str, dtype: str | None) -> tuple[Any, Any]:
     """A checkpoint or a stock model on the best device, and its tokenizer."""
-    from ..lm.loading import load_model, own_tokenizer
+    from ..lm.loading import load_model
+    from ..lm.tokenizers_by_name import own_tokenizer
 
     device = best_device()
     if device.type == "cpu":

@@ -13,6 +13,8 @@ _COMMANDS = {
     "train": "finetune a causal language model with LHTS",
     "generate": "sample at long horizon and myopic temperatures",
     "evaluate": "measure how close models come to the target, beside myopic temperature",
+    "export": "write a standalone checkpoint, or one temperature as a stock model",
+    "publish": "check a folder, and upload its model to the Hub",
 }
 
 

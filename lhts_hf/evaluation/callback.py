@@ -72,3 +72,6 @@ class TemperedELBOCallback(TrainerCallback):
             should_log = control.should_log  # logging clears it, and the step's own log is still to come
             self.trainer.log({"elbo_gain": gain["value"], "elbo_gain_standard_error": gain["standard_error"]})
             control.should_log = should_log
+            sizes = {"num_prompts": len(experiment.prompts), "max_new_tokens": experiment.max_new_tokens}
+            watched = {"long_horizon_temperature": self.temperature, "gain": gain, **sizes}
+            experiment.model.config.card = {**(experiment.model.config.card or {}), "watched": watched}

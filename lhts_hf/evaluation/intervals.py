@@ -43,10 +43,3 @@ def ratio(numerators: np.ndarray, denominators: np.ndarray) -> Estimate | None:
 def by_prompt(values: Any, prompts: int) -> np.ndarray:
     """The mean over each prompt's outputs, which are not independent of each other."""
     return np.asarray(values, dtype=float).reshape(prompts, -1).mean(1)
-
-
-def show(estimate: Estimate | None, digits: int = 2) -> str:
-    """The value and the half-width of its interval."""
-    if estimate is None:
-        return "n/a"
-    return f"{estimate['value']:.{digits}f} ± {estimate['high'] - estimate['value']:.{digits}f}"

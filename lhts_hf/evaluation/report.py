@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import Environment
 
-from .intervals import show
+from ..lm.card import FIGURES, show
 from .plots import as_png, frontier, heat_map
 
 _COLUMNS = {
@@ -21,22 +21,40 @@ _COLUMNS = {
     "excess_repetition_4": ("excess rep-4", 3),
     "distinct_2": ("distinct-2", 3),
     "length": ("length", 1),
+    "stopped": ("stopped", 2),
 }
 
 
 def _table(target: dict[str, Any]) -> list[list[str]]:
-    rows = [[row["name"], *(show(row[key], spec[1]) for key, spec in _COLUMNS.items())] for row in target["samplers"]]
+    rows = [[r["name"], *(show(r.get(key), spec[1]) for key, spec in _COLUMNS.items())] for r in target["samplers"]]
     return [["sampler", *(title for title, _ in _COLUMNS.values())], *rows]
+
+
+def _setting(model: dict[str, Any], settings: dict[str, Any]) -> str:
+    stop = "no early stop" if settings["ignore_eos"] else f"length policy {model['length_policy']}"
+    return (
+        f"{model['num_prompts']} prompts from {settings['prompts'] or 'the base model'}, "
+        f"up to {settings['max_new_tokens']} new tokens, {stop}."
+    )
 
 
 def _describe(model: dict[str, Any], settings: dict[str, Any]) -> str:
     trained = model["trained_temperatures"]
     state = f"Trained for T from {trained[0]:g} to {trained[1]:g}" if trained else "Untrained, so only myopic"
-    stop = "no early stop" if settings["ignore_eos"] else f"length policy {model['length_policy']}"
-    return (
-        f"{state}. {model['num_prompts']} prompts from {settings['prompts'] or 'the base model'}, "
-        f"up to {settings['max_new_tokens']} new tokens, {stop}."
-    )
+    return f"{state}. {_setting(model, settings)}"
+
+
+def card_results(model: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """The part of one model's results that its card shows."""
+    rows = [
+        {
+            **{key: row.get(key) for key in ("name", *FIGURES)},
+            "long_horizon_temperature": at["long_horizon_temperature"],
+        }
+        for at in model["temperatures"]
+        for row in at["samplers"]
+    ]
+    return {"setting": _setting(model, settings), "prompts": settings["prompts"] or "base model samples", "rows": rows}
 
 
 def _heading(target: dict[str, Any]) -> str:

@@ -33,6 +33,7 @@ class Draws:
     """One entry for each output. Outputs of one prompt are next to each other."""
 
     tokens: list[list[int]] = field(default_factory=list)
+    end_token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)  # log p(output)
     # The next two are summed over the vocabulary at each step, which lowers their noise. Particles have neither.
     expected_log_probs: list[float] = field(default_factory=list)
@@ -71,7 +72,7 @@ class Experiment:
             self.on_progress(len(part))
 
     def draw(self, sampler: Sampler, samples_per_prompt: int = 1) -> Draws:
-        draws = Draws()
+        draws = Draws(end_token_ids=self.end_token_ids)
         with evaluation_mode(self.model), FrozenLinear():
             heads = PairedDecoder.heads_of(self.model)
             for begin, rows in self._batches(samples_per_prompt, self.batch_size):
@@ -119,7 +120,7 @@ class Experiment:
         self, temperature: float, num_particles: int, myopic: bool, samples_per_prompt: int = 1
     ) -> Draws:
         """One pool for each output. The proposal is q_T, or with `myopic` the myopic distribution."""
-        draws, device = Draws(), self.model.device
+        draws, device = Draws(end_token_ids=self.end_token_ids), self.model.device
         pools = max(1, self.batch_size // num_particles)
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(self.seed)

@@ -39,6 +39,7 @@ def text_figures(draws: Draws, prompts: int) -> dict[str, Estimate | None]:
         **{name: ratio(*pair) for name, pair in columns.items()},
         "distinct_2": distinct_interval(draws.tokens, prompts, 2),
         "length": mean(columns["log_likelihood"][1]),
+        "stopped": mean(by_prompt([any(t in draws.end_token_ids for t in row[-1:]) for row in draws.tokens], prompts)),
     }
 
 

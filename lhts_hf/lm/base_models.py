@@ -18,6 +18,12 @@ def is_adapter_weight(name: str) -> bool:
     return ".lora_" in name
 
 
+def base_weights(language_model: Any) -> dict[str, Any]:
+    """The state dict without any adapter, under the stock model's names."""
+    weights = language_model.state_dict().items()
+    return {key.replace(".base_layer.", "."): value for key, value in weights if not is_adapter_weight(key)}
+
+
 def checksums(language_model: Any) -> list[str]:
     """Checksums of the base weights, rounded to bf16 and to fp16, so that one matches in any loaded precision.
 

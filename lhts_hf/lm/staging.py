@@ -11,6 +11,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from .card import CARD_NAME, is_own_writing
+
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
@@ -29,12 +31,17 @@ def explaining_write_errors(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def staged(folder: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield an empty folder, and move its files into `folder` once all are written, config.json last."""
+    """Yield an empty folder, and move its files into `folder` once all are written, config.json last.
+
+    A README that the user wrote stays.
+    """
     target = Path(folder)
     with explaining_write_errors(target):
         target.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="_saving-", dir=target) as temporary:
             yield Path(temporary)
+            if is_own_writing(target / CARD_NAME):
+                Path(temporary, CARD_NAME).unlink(missing_ok=True)
             written = sorted(Path(temporary).iterdir(), key=lambda path: path.name == "config.json")
             if (target / "config.json").exists():
                 warnings.warn(f"Replacing the model that was saved in {target}.", stacklevel=4)

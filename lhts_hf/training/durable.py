@@ -14,15 +14,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.utils.data import Sampler
-from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_pt_utils import LengthGroupedSampler
-from transformers.trainer_utils import HubStrategy, rotate_checkpoints
+from transformers.trainer_utils import rotate_checkpoints
 from transformers.utils import SAFE_WEIGHTS_NAME
 
-from ..lm.base_models import REFERENCE_FOLDER
 from ..lm.staging import explaining_write_errors, staged
 from .checkpoint_files import STATISTICS_NAME, list_checkpoints, read_sealed, seal
+from .hub_trainer import HubTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -46,11 +45,9 @@ class _SeededByEpoch(Sampler):
         return iter(self.grouped)
 
 
-class DurableTrainer(Trainer):
+class DurableTrainer(HubTrainer):
     """Subclasses say what else a checkpoint holds, in `_run_record`, `_statistics` and `_restore`."""
 
-    args: Any
-    model: Any
     _staging: Path | None = None
     _signal: int | None = None
     _own_folders: frozenset[Path] = frozenset()
@@ -182,15 +179,6 @@ class DurableTrainer(Trainer):
             save_file(self._statistics(), written / STATISTICS_NAME)
         seal(written, self._run_record())
         written.rename(final)
-
-    def _push_with_code(self, checkpoint: Path) -> None:
-        """The Trainer pushes the weights and the config. They load only with the model's code and an unnamed p."""
-        if self.is_world_process_zero() and self.args.hub_strategy != HubStrategy.END:
-            for path in checkpoint.glob("*.py"):
-                shutil.copy(path, checkpoint.parent)
-            if (checkpoint / REFERENCE_FOLDER).exists():
-                shutil.copytree(checkpoint / REFERENCE_FOLDER, checkpoint.parent / REFERENCE_FOLDER, dirs_exist_ok=True)
-        self._push_from_checkpoint(str(checkpoint))
 
     def _check_finite_weights(self) -> None:
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]

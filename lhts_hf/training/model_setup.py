@@ -11,6 +11,7 @@ from transformers.activations import NewGELUActivation
 
 from ..lm.adapter import adapter_settings, inject_adapter
 from ..lm.base_models import as_plain_model, load_base, load_causal_lm, pin_base
+from ..lm.card import find_license
 from ..lm.loading import load_model
 from ..lm.modeling import LHTSForCausalLM
 from ..lm.network import check_separable
@@ -58,6 +59,7 @@ def prepare_model(model: LHTSForCausalLM, ref_model: Any, peft_config: Any, look
         return
 
     as_plain_model(model._get_reference())
+    config.card = {**find_license(config.base_model_name_or_path), **(config.card or {})}
     if settings is not None:
         pin_base(config, language_model)
         inject_adapter(language_model, settings)
@@ -81,6 +83,8 @@ def prepare_model(model: LHTSForCausalLM, ref_model: Any, peft_config: Any, look
     if lookahead_rank is None:
         lookahead_rank = 0 if settings is None or not config.myopic_skip else DEFAULT_LOOKAHEAD_RANK
     if lookahead_rank:
+        has_bias = any(isinstance(part, nn.LayerNorm) and part.bias is not None for part in language_model.modules())
+        config.lookahead_is_linear = not has_bias  # so that `lhts export` can fold it
         model._add_lookahead(lookahead_rank)
 
 

@@ -9,13 +9,15 @@ from typing import Any
 import datasets
 import torch
 from torch import Tensor
-from transformers import TrainerCallback, set_seed
+from transformers import TrainerCallback, TrainerState, set_seed
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import align_special_tokens
 
-from ..data.preparing import as_dataset, collate, tokenize_dataset
+from ..data.preparing import as_dataset, collate, first_row, tokenize_dataset
 from ..data.tokenizing import TEMPERATURE
+from ..lm.card import LASTING
 from ..lm.length import CALIBRATION_SAMPLES, calibrate_length_costs
-from ..lm.loading import check_tokenizer, find_tokenizer, own_tokenizer
+from ..lm.tokenizers_by_name import check_tokenizer, find_tokenizer, own_tokenizer
 from .arguments import LHTSTrainingArguments
 from .batches import Batch, BatchMaker
 from .data_setup import choose_schedule, plan_data
@@ -36,6 +38,7 @@ class _CommitStatistics(TrainerCallback):
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         for part in (self.trainer._objective, self.trainer._monitor):
             part.commit(self.trainer._sum_over_processes)
+        self.trainer._describe_run(self.trainer.state.global_step + 1)
 
 
 class LHTSTrainer(DurableTrainer):
@@ -87,7 +90,7 @@ class LHTSTrainer(DurableTrainer):
 
         given = None if train_dataset is None else as_dataset(train_dataset)
         self._plan = plan_data(args, model, tokenizer, given)
-        self.args = args
+        self.args, self._chat = args, given is not None and bool(first_row(given).get("messages"))
         if given is None:
             rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size * _STEPS_PER_SAMPLED_EPOCH
             starts = [[model.config.start_token_id]] * rows
@@ -306,9 +309,23 @@ class LHTSTrainer(DurableTrainer):
             "sample_source": self._plan.source,
             "temperatures": [round(value, 5) for value in (schedule.low, *schedule.centers.tolist(), schedule.high)],
         }
-        spent = {"tokens": self._tokens, "seconds": self._seconds + time.perf_counter() - self._clock}
         fixed = {"base_model": config.base_model_checksums, "length_costs": config.length_costs}
-        return {"settings": settings, **fixed, **spent}
+        return {"settings": settings, **fixed, **self._spent()}
+
+    def _spent(self) -> dict[str, float]:
+        return {"tokens": self._tokens, "seconds": self._seconds + time.perf_counter() - self._clock}
+
+    def _describe_run(self, steps: int) -> None:
+        """Record in the model what its card says of this run. What was measured on earlier weights is dropped."""
+        config, device, processes = self.model.config, self.args.device, self.args.world_size
+        if device.type == "cpu":
+            hardware = f"{processes * torch.get_num_threads()} CPU thread(s)"
+        else:
+            hardware = f"{processes} x {torch.cuda.get_device_name(device) if device.type == 'cuda' else device.type}"
+        settings = {name: getattr(self.args, name) for name in ("estimator", "neutral_repeats")}
+        run = {**settings, "sample_source": self._plan.source, "steps": steps, **self._spent(), "hardware": hardware}
+        lasting = {key: value for key, value in (config.card or {}).items() if key in LASTING}
+        config.card = {**lasting, "training": run, "chat": self._chat}
 
     def _statistics(self) -> dict[str, Tensor]:
         return self._objective.state_dict()
@@ -328,3 +345,4 @@ class LHTSTrainer(DurableTrainer):
         self._tokens, self._seconds = record["tokens"], record["seconds"]
         self._objective.load_state_dict(statistics)
         self._mark_trained()
+        self._describe_run(TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME)).global_step)

@@ -1,5 +1,4 @@
 # model_cards/lhts-gpt2. The method's settings are the defaults; these fix what would depend on the machine.
-output_dir: outputs/lhts-gpt2
 max_steps: 200
 per_device_train_batch_size: 64
 bf16: true

@@ -40,11 +40,11 @@ def weights(folder):
     return LHTSForCausalLM.from_pretrained(folder).state_dict()
 
 
-@pytest.mark.parametrize("command", ["", "train", "generate", "evaluate"])
+@pytest.mark.parametrize("command", ["", "train", "generate", "evaluate", "export", "publish"])
 def test_help_imports_nothing_heavy(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "lhts_hf", *command.split(), "--help"]
     result = subprocess.run(arguments, capture_output=True, text=True, check=True)
-    assert ("--model" if command else "generate") in result.stdout
+    assert {"": "generate", "publish": "--dry_run"}.get(command, "--model") in result.stdout
     assert not re.search(r"\| +(torch|transformers|datasets|numpy)$", result.stderr, re.MULTILINE)
 
 

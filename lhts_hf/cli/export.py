@@ -1,0 +1,37 @@
+"""`lhts export`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..training.options import checked_temperatures, option
+from .parsing import parse, print_help_if_asked, take
+
+
+@dataclass
+class ExportOptions:
+    model: str | None = option(None, "An LHTS checkpoint: a folder or a Hub id.")
+    output_dir: str | None = option(None, "A new or empty folder.")
+    long_horizon_temperature: float | None = option(
+        None, "Fold this one temperature into a stock model, which needs no custom code."
+    )
+    dtype: str | None = option(
+        None, "The precision of a folded model. By default float32.", choices=("float32", "bfloat16", "float16")
+    )
+
+
+def run(argv: list[str]) -> None:
+    print_help_if_asked(argv, "export", "Write a checkpoint as a folder that needs no other.", [ExportOptions])
+    options = take(parse(argv, "export", [ExportOptions]), ExportOptions)
+    if not options.model or not options.output_dir:
+        raise ValueError("Give both --model and --output_dir.")
+    if options.long_horizon_temperature is not None:
+        checked_temperatures("long_horizon_temperature", options.long_horizon_temperature)
+    elif options.dtype:
+        raise ValueError("--dtype applies only to a folded model. Add --long_horizon_temperature, or remove it.")
+    folder = Path(options.output_dir)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileExistsError(f"{folder} already exists. Give a new or empty folder as --output_dir.")
+    from ..hub.export import export
+
+    export(options.model, folder, options.long_horizon_temperature, options.dtype)
+    print(f"Exported to {folder}")

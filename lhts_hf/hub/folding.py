@@ -1,0 +1,147 @@
+"""One temperature of an LHTS model as a stock model. docs/publishing.md has the reasoning."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from ..lm.adapter import ScaledLoraLinear
+from ..lm.base_models import base_weights
+from ..lm.modeling import LHTSForCausalLM
+from ..lm.network import check_separable
+
+_NEVER = -1e4  # the prefix token's logit
+_WIDENABLE = ("llama", "mistral", "qwen3")  # RMSNorm throughout, and a head size that is independent of the width
+_TOLERANCE = 0.01  # of a log-probability, in float32
+
+
+def _refuse(reason: str) -> ValueError:
+    return ValueError(f"Cannot fold a temperature into this model: {reason}. Export it without a temperature.")
+
+
+def _merged_weights(language_model: Any, strength: float) -> dict[str, Tensor]:
+    weights = base_weights(language_model)
+    for name, module in language_model.named_modules():
+        if isinstance(module, ScaledLoraLinear):
+            weights[f"{name}.weight"] = weights[f"{name}.weight"] + strength * module.get_delta_weight("default")
+    return weights
+
+
+def _output_map(model: LHTSForCausalLM, temperature: float) -> tuple[Tensor, Tensor]:
+    """The matrix and the bias that take the last hidden state to q_T's logits, centred over the vocabulary."""
+    layer = model.get_output_embeddings()
+    weight = layer.weight - layer.weight.mean(0)
+    bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias - layer.bias.mean()
+    if model.lookahead is not None:
+        inputs = nn.functional.pad(torch.eye(weight.shape[1]), (0, 0, 1, 0))  # the origin, then each axis
+        outputs = model.lookahead(inputs[None], torch.tensor([1 - temperature]))[0]
+        weight, bias = weight @ (outputs[1:] - outputs[0]).T, bias + weight @ outputs[0]
+    scale = 1 / temperature if model.config.myopic_skip else 1
+    return scale * weight, scale * bias
+
+
+def _final_layer_norm(language_model: Any) -> str | None:
+    """The name of the LayerNorm, with a weight and a bias, whose output is the last hidden state."""
+    outputs: dict[str, Tensor] = {}
+    hooks = [
+        module.register_forward_hook(lambda _, inputs, output, name=name: outputs.update({name: output}))
+        for name, module in language_model.named_modules()
+        if isinstance(module, nn.LayerNorm) and module.bias is not None
+    ]
+    hidden = language_model.base_model(input_ids=torch.tensor([[0, 1]]), use_cache=False)[0]
+    for hook in hooks:
+        hook.remove()
+    return next((name for name, output in outputs.items() if torch.equal(output.flatten(), hidden.flatten())), None)
+
+
+def _wider_size(width: int, heads: int) -> int:
+    """The next width that the heads divide. It is a multiple of 32 or 8 too, if that adds no more than an eighth."""
+    sizes = [(width // step + 1) * step for step in (math.lcm(heads, factor) for factor in (32, 8, 1))]
+    return next((size for size in sizes if size <= 1.125 * width), sizes[-1])
+
+
+def _widen(config: Any, weights: dict[str, Tensor], embeddings: str, head: str) -> None:
+    """Give the residual stream a coordinate that is always positive, and let only the prefix token's row read it.
+
+    Its square takes over half of RMSNorm's epsilon, so that every other coordinate keeps its value.
+    """
+    width, epsilon = config.hidden_size, config.rms_norm_eps
+    config.head_dim = getattr(config, "head_dim", None) or width // config.num_attention_heads
+    config.hidden_size = wider = _wider_size(width, config.num_attention_heads)
+    config.rms_norm_eps = epsilon * width / (2 * wider)
+    with torch.device("meta"):
+        shapes = {name: value.shape for name, value in AutoModelForCausalLM.from_config(config).state_dict().items()}
+    for name, old in weights.items():
+        if name.endswith(("q_norm.weight", "k_norm.weight")):
+            continue
+        weights[name] = old.new_zeros(shapes[name])
+        scale = math.sqrt(width / wider) if name.endswith("norm.weight") else 1
+        weights[name][tuple(map(slice, old.shape))] = scale * old
+    weights[embeddings][:, width] = math.sqrt(epsilon * width / 2)
+    weights["model.norm.weight"][width], weights[head][-1, width] = 1e3, 3 * _NEVER  # both fit in float16
+
+
+def _name_of(language_model: Any, module: nn.Module) -> str:
+    return next(name for name, candidate in language_model.named_modules() if candidate is module)
+
+
+@torch.no_grad()
+def fold(model: LHTSForCausalLM, temperature: float) -> Any:
+    """A stock model with one more token, the last. After that token it predicts what q_T does after its prefix."""
+    source, start = model.language_model, model.config.start_token_id
+    config = copy.deepcopy(source.config)
+    if getattr(config, "final_logit_softcapping", None):
+        raise _refuse("its logits are capped, so the prefix token could not be kept from being emitted")
+    if config.get_text_config() is not config:
+        raise _refuse("it is not a plain text model")
+    check_separable(source, start)
+    weights, (weight, bias) = _merged_weights(source, 1 - temperature), _output_map(model, temperature)
+    inputs, head = (_name_of(source, part) for part in (source.get_input_embeddings(), source.get_output_embeddings()))
+    embeddings = weights[f"{inputs}.weight"]
+    prefix = embeddings[start] + (1 - temperature) * model.temperature_prefix.vector
+    weights[f"{inputs}.weight"] = torch.cat([embeddings, prefix[None]])
+    config.vocab_size, config.tie_word_embeddings = len(embeddings) + 1, False
+    config.bos_token_id, config.use_cache, config.name_or_path = len(embeddings), True, ""
+
+    weight, bias = nn.functional.pad(weight, (0, 0, 0, 1)), nn.functional.pad(bias, (0, 1), value=_NEVER)
+    if source.get_output_embeddings().bias is not None:
+        weights |= {f"{head}.weight": weight, f"{head}.bias": bias}
+    elif norm := _final_layer_norm(source):
+        # A normalised state sums to 0. With 1 added to each entry, its mean is 1, which can carry a bias.
+        gain, shift = weights[f"{norm}.weight"], weights[f"{norm}.bias"]
+        weight, bias = weight * gain, bias + weight @ shift
+        weights[f"{head}.weight"] = weight - weight.mean(1, keepdim=True) + bias[:, None] / len(gain)
+        weights |= {f"{norm}.weight": torch.ones_like(gain), f"{norm}.bias": torch.ones_like(shift)}
+    elif config.model_type not in _WIDENABLE:
+        raise _refuse(
+            f"{config.model_type} has no output bias and no final LayerNorm with one, so the prefix token could not "
+            f"be kept from being emitted. Of such models, {', '.join(_WIDENABLE)} are supported"
+        )
+    elif bias[:-1].any():
+        raise _refuse("its lookahead term has a constant, and the architecture has no bias to hold it")
+    else:
+        weights[f"{head}.weight"] = weight
+        _widen(config, weights, f"{inputs}.weight", f"{head}.weight")
+
+    stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    stock.load_state_dict(weights)
+    stock.generation_config = copy.deepcopy(model.generation_config)
+    vars(stock.generation_config).pop("long_horizon_temperature", None)
+    stock.generation_config.bos_token_id = config.bos_token_id
+    _check_agreement(model, stock, temperature)
+    return stock
+
+
+def _check_agreement(model: LHTSForCausalLM, stock: Any, temperature: float) -> None:
+    prefix, start, length = stock.config.bos_token_id, model.config.start_token_id, model.config.context_length
+    ids = torch.randint(prefix, (4, min(16, length or 16)), generator=torch.Generator().manual_seed(0))
+    ids[:, 0] = ids[0, -2] = start
+    expected = model._predict(ids, torch.arange(ids.shape[1]).expand_as(ids), torch.full((4,), temperature), 0).logits
+    ids[:, 0] = prefix
+    expected, found = expected.log_softmax(-1), stock(ids).logits.log_softmax(-1)
+    error = ((found[..., :-1] - expected).abs() / (1 + expected.abs() / 10)).max()  # rounding grows with the value
+    if not (error <= _TOLERANCE and found[..., -1].max() < -100):
+        raise _refuse(f"a folded {stock.config.model_type} differs from it, by {error:.2g} in a log-probability")

@@ -1,0 +1,16 @@
+# LHTS on the model of paper_text8_base.yaml, as in Appendix A. Pass text8 as --dataset. Never run at this size.
+model: outputs/paper-text8/base
+output_dir: outputs/paper-text8/lhts
+lora_rank: 0
+myopic_skip: false
+estimator: paper
+temperature_range: [0.9, 1.1]
+horizon: 25
+log_weight_clip: 3
+length_policy: exact
+learning_rate: 5e-4
+weight_decay: 0.001
+max_grad_norm: 0.25
+num_train_epochs: 200  # the paper gives one number, and does not say how it divides between the two stages
+per_device_train_batch_size: 64
+gradient_accumulation_steps: 8

@@ -1,0 +1,101 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+import tiny
+from huggingface_hub import ModelCard
+
+from lhts_hf import LHTSForCausalLM, TemperedELBOCallback
+from lhts_hf.cli.main import main
+from lhts_hf.lm.card import MARKER, render_card
+from lhts_hf.lm.configuration import LHTSConfig
+
+ROOT = Path(__file__).parents[2]
+RELEASES = [ROOT / "model_cards" / name for name in ("lhts-gpt2", "lhts-smollm2-135m-instruct", "lhts-text8")]
+
+
+def run_snippet(folder, monkeypatch, capsys):
+    (code,) = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    monkeypatch.chdir(folder)
+    capsys.readouterr()
+    exec(code, {})
+    return capsys.readouterr().out
+
+
+@pytest.fixture
+def trainer(tmp_path, base_folder):
+    Path(base_folder, "README.md").write_text("---\nlicense: mit\n---\nA base model.")
+    settings = {"horizon": 4, "save_strategy": "steps", "save_steps": 1, "parts": {"peft_config": tiny.lora()}}
+    trainer = tiny.trainer(tmp_path / "out", base_folder, **settings)
+    trainer.add_callback(TemperedELBOCallback(trainer, num_prompts=4, max_new_tokens=3))
+    trainer.train()
+    trainer.save_model()
+    return trainer
+
+
+def test_every_save_has_a_card_of_its_own_run(tmp_path, trainer):
+    for folder, steps in (("out/checkpoint-1", 1), ("out", 2)):
+        card = ModelCard.load(tmp_path / folder / "README.md")
+        assert (card.data.license, card.data.base_model, card.data.pipeline_tag) == ("mit", None, "text-generation")
+        for fact in ("T from 0.5 to 0.8", "| 4 tokens", "| neutral", f"| {steps} steps", "Not yet compared"):
+            assert fact in card.text
+        assert str(tmp_path) not in card.content
+    (gain,) = (entry["elbo_gain"] for entry in trainer.state.log_history if "elbo_gain" in entry)
+    assert f"{trainer._tokens} tokens" in card.text
+    assert f"gained {gain:.2f} ±" in card.text
+
+
+def test_the_snippets_run(tmp_path, trainer, monkeypatch, capsys):
+    main(f"export --model {tmp_path}/out --output_dir {tmp_path}/stock --long_horizon_temperature 0.6".split())
+    for name in ("out", "stock"):
+        assert run_snippet(tmp_path / name, monkeypatch, capsys).startswith("the best way to")
+
+
+def test_results_go_on_the_card_as_text_and_leave_it_when_the_weights_change(tmp_path, trainer, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("<b>|x.txt").write_text("one\ntwo\nsix\n")
+    sizes = "--temperatures 0.6 --max_new_tokens 6 --bound_particles 0"
+    main(f"evaluate --model out --prompts <b>|x.txt --output r.json --write_card {sizes}".split())
+    myopic, own = json.loads(Path("r.json").read_text())["models"][0]["temperatures"][0]["samplers"]
+    LHTSForCausalLM.from_pretrained("out").save_pretrained("copy")
+    card = ModelCard.load(Path("copy/README.md"))
+    assert card.content == Path("out/README.md").read_text(encoding="utf-8")
+    assert [result.metric_value for result in card.data.eval_results] == [round(own["gain"]["value"], 3)]
+    assert f"| {myopic['name']} | {myopic['elbo']['value']:.2f} ±" in card.text
+    assert r"\<b\>\|x.txt" in card.text
+    with pytest.raises(SystemExit):  # this would break the checkpoint's checksums
+        main(f"evaluate --model out/checkpoint-2 --output s.json --write_card {sizes}".split())
+    further = tiny.trainer("more", "copy")
+    further.train()
+    further.save_model()
+    card = ModelCard.load(Path("more/README.md"))
+    assert (card.data.eval_results, card.data.license) == (None, "mit")
+
+
+@pytest.mark.filterwarnings("ignore:Replacing the model")
+def test_a_card_that_the_user_took_over_is_kept(tmp_path, trainer):
+    path = tmp_path / "out/README.md"
+    mine = path.read_text(encoding="utf-8").replace(MARKER, "My words.")
+    path.write_text(mine, encoding="utf-8")
+    trainer.save_model()
+    trainer.create_model_card()
+    assert path.read_text(encoding="utf-8") == mine
+
+
+@pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+def test_a_release_is_small_current_and_measured(folder):
+    config = LHTSConfig.from_pretrained(folder)
+    assert sum(path.stat().st_size for path in folder.rglob("*.safetensors")) <= 10_000_000
+    assert (folder / "README.md").read_text(encoding="utf-8") == render_card(config)
+    card = ModelCard.load(folder / "README.md")
+    assert card.data.eval_results
+    assert card.data.license != "unknown"
+    assert (folder / "reference").is_dir() or re.fullmatch("[0-9a-f]{40}", config.base_model_revision)
+    code = {path.name: path.read_bytes() for path in folder.glob("*.py")}
+    assert "modeling.py" in code
+    assert code == {name: (ROOT / "lhts_hf/lm" / name).read_bytes() for name in code}, "run scripts/refresh_releases.py"
+
+
+def test_the_character_release_runs_its_snippet(monkeypatch, capsys):
+    assert re.fullmatch("the best way to[a-z ]{15,20}\n", run_snippet(RELEASES[-1], monkeypatch, capsys))

@@ -1,0 +1,134 @@
+import shutil
+
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from lhts_hf import LHTSForCausalLM
+from lhts_hf.cli.main import main
+from lhts_hf.hub.folding import fold
+from lhts_hf.hub.prefix_token import with_prefix_token
+
+PREFIX = 64
+LLAMA_LIKE = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}
+
+
+def learned(family, kind="adapter", **settings):
+    """Like a trained model, its lookahead has a mean. Its norms have gains and shifts."""
+    model = tiny.learned(family, kind, **settings)
+    for name, weight in model.language_model.named_parameters():
+        if weight.ndim == 1 and "lm_head" not in name:
+            weight.data += 0.3 * torch.randn_like(weight)
+    if model.lookahead is not None:
+        model.lookahead.mean.normal_()
+    return model
+
+
+def assert_same_predictions(model, stock, temperature, ids=(5, tiny.START, 7, 9), atol=2e-3):
+    with torch.no_grad():
+        found = stock(torch.tensor([[PREFIX, *ids]])).logits[0].float().softmax(-1)
+    assert_close(found[:, :-1], tiny.logits(model, (tiny.START, *ids), temperature).softmax(-1), atol=atol, rtol=0)
+    assert not found[:, -1].any()
+
+
+@pytest.mark.parametrize("kind", ["adapter", "full"])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gpt2", {}),
+        ("gpt_neox", {}),
+        ("bloom", {}),
+        ("phi", {}),
+        ("opt", {"word_embed_proj_dim": 16}),
+        ("llama", {"tie_word_embeddings": True, "attention_bias": True}),
+        ("mistral", LLAMA_LIKE),
+        ("qwen3", LLAMA_LIKE),
+    ],
+)
+def test_a_folded_model_predicts_the_same_and_never_emits_its_prefix(family, settings, kind):
+    model = learned(family, kind, **settings)
+    for temperature in (0.6, 1.3):
+        stock = fold(model, temperature)
+        assert type(stock) is type(model.language_model)
+        assert_same_predictions(model, stock, temperature, atol=1e-4)
+
+
+def test_folding_without_the_skip_and_with_logits_far_below_zero():
+    model = learned("gpt2")
+    model.config.myopic_skip = False
+    model.get_output_embeddings().weight.data[:, 0] = -1
+    model.language_model.transformer.ln_f.bias.data[0] = 85
+    assert tiny.logits(model, temperature=1).max() < -50
+    assert_same_predictions(model, fold(model, 0.7), 0.7)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_folded_model_works_in_half_precision(family):
+    model = learned(family, size=0.05)
+    assert_same_predictions(model, fold(model, 0.8).half(), 0.8, atol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"), [("gemma2", "capped"), ("cohere", "no output bias"), ("opt", "no final LayerNorm")]
+)
+def test_what_cannot_be_folded_is_refused(family, reason):
+    with pytest.raises(ValueError, match=reason):
+        fold(learned(family), 0.8)
+
+
+def test_a_constant_with_nowhere_to_go_is_refused():
+    model = learned("llama")
+    model.lookahead.linear = False
+    with pytest.raises(ValueError, match="has a constant"):
+        fold(model, 0.8)
+
+
+def test_a_fold_that_differs_is_refused():
+    model = learned("gpt2")
+    model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: 2 * output)
+    with pytest.raises(ValueError, match="differs from it"):
+        fold(model, 0.8)
+
+
+@pytest.mark.parametrize("lead", ["", "<end>", "{{ bos_token }}"])
+def test_the_chat_template_puts_the_prefix_where_the_model_does(lead):
+    tokenizer = tiny.tokenizer()
+    plain = tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], add_generation_prompt=True).input_ids
+    tokenizer.chat_template = lead + tokenizer.chat_template + "\n"
+    folded = with_prefix_token(tokenizer, tiny.START, PREFIX)
+    found = folded.apply_chat_template([{"role": "user", "content": "hi"}], add_generation_prompt=True).input_ids
+    assert found == [PREFIX, *plain]
+
+
+@pytest.fixture
+def trained(tmp_path, base_folder):
+    trainer = tiny.trainer(tmp_path / "out", base_folder, parts={"peft_config": tiny.lora()})
+    trainer.train()
+    trainer.save_model()
+    return trainer.model.eval()
+
+
+def test_the_command_writes_a_stock_model_whose_tokenizer_adds_the_prefix(tmp_path, trained):
+    command = ["export", "--model", str(tmp_path / "out"), "--output_dir", str(tmp_path / "stock")]
+    main([*command, "--long_horizon_temperature", "0.6"])
+    assert not list((tmp_path / "stock").glob("*.py"))
+    stock, tokenizer = (kind.from_pretrained(tmp_path / "stock") for kind in (AutoModelForCausalLM, AutoTokenizer))
+    assert type(stock).__name__ == "GPT2LMHeadModel"
+    assert_same_predictions(trained, stock, 0.6)
+    assert tokenizer("ab<end>").input_ids == [PREFIX, *tiny.tokenizer()("ab<end>").input_ids]
+    assert tokenizer.decode(tokenizer("ab").input_ids, skip_special_tokens=True) == "ab"
+    before = (tmp_path / "stock/config.json").read_bytes()
+    with pytest.raises(SystemExit):
+        main(command)
+    assert (tmp_path / "stock/config.json").read_bytes() == before
+
+
+def test_a_standalone_export_needs_no_other_folder(tmp_path, base_folder, trained):
+    main(["export", "--model", str(tmp_path / "out"), "--output_dir", str(tmp_path / "whole")])
+    shutil.rmtree(base_folder)
+    model = LHTSForCausalLM.from_pretrained(tmp_path / "whole")
+    for temperature in (0.5, 0.8):
+        assert_close(tiny.logits(model, temperature=temperature), tiny.logits(trained, temperature=temperature))
+    assert not any(str(tmp_path).encode() in path.read_bytes() for path in (tmp_path / "whole").rglob("*.*"))

@@ -1,0 +1,124 @@
+"""The real client against a stand-in on the loopback address."""
+
+import json
+from pathlib import Path
+
+import hub_stand_in
+import pytest
+import tiny
+from huggingface_hub import constants
+from transformers.utils.hub import hf_api
+
+from lhts_hf.cli.main import main
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with hub_stand_in.serve() as server:
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        settings = {"ENDPOINT": endpoint, "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_XET": True}
+        settings["HUGGINGFACE_CO_URL_TEMPLATE"] = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        for name, value in {**settings, "HF_HUB_CACHE": str(tmp_path / "cache")}.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(hf_api(), "endpoint", endpoint)
+        monkeypatch.setenv("HF_TOKEN", "dummy")
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        yield server
+
+
+@pytest.fixture
+def trainer(tmp_path, base_folder, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = {"save_strategy": "steps", "save_steps": 2, "hub_model_id": "me/model"}
+    trainer = tiny.trainer("out", base_folder, parts={"peft_config": tiny.lora()}, **settings)
+    trainer.train()
+    trainer.save_model()
+    return trainer
+
+
+def publish(*flags, folder="out"):
+    main(["publish", folder, "me/model", *flags])
+
+
+def test_only_the_model_is_uploaded_and_a_local_base_goes_with_it(hub, trainer, tmp_path, capsys):
+    for name in (".env", "notes.json", "helper.py", "old.safetensors", "LICENSE"):
+        Path("out/checkpoint-2", name).write_text("mine")
+    publish("--private", folder="out/checkpoint-2")
+    files = hub.repos["me/model"]
+    assert {name for name in files if not name.endswith(".py")} == {
+        *("config.json", "generation_config.json", "model.safetensors", "README.md", "LICENSE"),
+        *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+        *("reference/config.json", "reference/generation_config.json", "reference/model.safetensors"),
+    }
+    assert "helper.py" not in files
+    assert files["model.safetensors"] == Path("out/model.safetensors").read_bytes()
+    assert not any(str(tmp_path).encode() in content for content in files.values())
+    assert b"name = 'me/model'" in files["README.md"]
+    assert hub.private["me/model"]
+    assert "'optimizer.pt'" in capsys.readouterr().out
+
+
+def test_a_dry_run_checks_without_a_token_and_uploads_nothing(hub, trainer, monkeypatch, capsys):
+    monkeypatch.delenv("HF_TOKEN")
+    publish("--dry_run")
+    assert "model.safetensors" in capsys.readouterr().out
+    assert not hub.repos
+
+
+@pytest.mark.parametrize("damage", ["cut", "not finite", "no model"])
+def test_a_folder_that_does_not_work_is_not_published(hub, trainer, damage, capsys):
+    if damage == "cut":
+        Path("out/model.safetensors").write_bytes(b"12345678")
+    elif damage == "not finite":
+        trainer.model.temperature_prefix.vector.data[0] = float("nan")
+        trainer.model.save_pretrained("out")
+    else:
+        Path("out/config.json").unlink()
+    with pytest.raises(SystemExit):
+        publish()
+    assert {"cut": "damaged"}.get(damage, damage) in capsys.readouterr().err
+    assert not hub.repos
+
+
+@pytest.mark.parametrize("way", ["command", "model", "trainer"])
+def test_each_failure_is_explained_and_a_retry_is_safe(hub, trainer, way, monkeypatch):
+    monkeypatch.setenv("LHTS_TRACEBACK", "1")
+    ways = {"command": publish, "model": lambda: trainer.model.push_to_hub("me/model"), "trainer": trainer.push_to_hub}
+    with monkeypatch.context() as patch:
+        patch.delenv("HF_TOKEN")
+        with pytest.raises(OSError, match="hf auth login"):
+            ways[way]()
+    for faults, message in (
+        ({"repos": 403}, "HTTP 403: Not for you.*may write there"),
+        ({"commit": 401}, "HTTP 401"),
+        ({"commit": "drop"}, "connection failed.*safe to try again"),
+    ):
+        hub.faults = faults
+        with pytest.raises(OSError, match=message):
+            ways[way]()
+        assert not hub.repos.get("me/model")
+    hub.faults = {}
+    ways[way]()
+    first = dict(hub.repos["me/model"])
+    ways[way]()
+    assert hub.repos["me/model"] == first
+    assert "reference/model.safetensors" in first
+    assert json.loads(first["config.json"])["base_model_name_or_path"] is None
+    assert b"T from 0.5 to 0.8" in first["README.md"]
+
+
+def test_private_never_uploads_to_a_public_repository(hub, trainer):
+    hub.repos["me/model"], hub.private["me/model"] = {}, False
+    for push in (trainer.push_to_hub, lambda private: trainer.model.push_to_hub("me/model", private=private)):
+        with pytest.raises(PermissionError, match="is public"):
+            push(private=True)
+    assert not hub.repos["me/model"]
+
+
+def test_a_push_keeps_a_card_written_on_the_hub_and_drops_weights_that_would_hide_its_own(hub):
+    hub.repos["me/model"], hub.private["me/model"] = {"README.md": b"My words.", "model.safetensors": b"old"}, False
+    tiny.learned(kind="full").push_to_hub("model", max_shard_size="10KB")
+    assert hub.repos["me/model"]["README.md"] == b"My words."
+    assert {"model.safetensors", "model.safetensors.index.json"} & set(hub.repos["me/model"]) == {
+        "model.safetensors.index.json"
+    }
