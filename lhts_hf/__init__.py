@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from .evaluation.metrics import metric_path
     from .lm.modeling import LHTSForCausalLM
     from .lm.processors import LHTSLogitsProcessor
+    from .quark.arguments import QuarkTrainingArguments
+    from .quark.trainer import QuarkTrainer
     from .training.arguments import LHTSTrainingArguments
     from .training.trainer import LHTSTrainer
 
@@ -23,6 +25,8 @@ __all__ = [
     "LHTSLogitsProcessor",
     "LHTSTrainer",
     "LHTSTrainingArguments",
+    "QuarkTrainer",
+    "QuarkTrainingArguments",
     "TemperedELBOCallback",
     "metric_path",
 ]
@@ -32,6 +36,8 @@ _MODULES = {
     "LHTSLogitsProcessor": "lm.processors",
     "LHTSTrainer": "training.trainer",
     "LHTSTrainingArguments": "training.arguments",
+    "QuarkTrainer": "quark.trainer",
+    "QuarkTrainingArguments": "quark.arguments",
     "TemperedELBOCallback": "evaluation.callback",
     "metric_path": "evaluation.metrics",
 }

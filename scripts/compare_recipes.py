@@ -1,9 +1,10 @@
-"""ELBO gain over myopic temperature at T = 0.8 on GPT-2: against training time, or with parts of the default removed.
+"""ELBO gain over myopic temperature at T = 0.8 on GPT-2: against training time, beside Quark, or in ablations.
 
 Results are kept in the output folder as they come, and a rerun does only what is missing.
 """
 
 import argparse
+import copy
 import json
 import tempfile
 import time
@@ -18,7 +19,7 @@ from matplotlib.figure import Figure
 from peft import LoraConfig
 from transformers import TrainerCallback
 
-from lhts_hf import LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments
+from lhts_hf import LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments, QuarkTrainer, QuarkTrainingArguments
 from lhts_hf.cli.machine import has_fast_bf16, reuse_freed_memory
 from lhts_hf.data.loading import iter_rows, load_rows
 from lhts_hf.evaluation.intervals import by_prompt, mean
@@ -38,13 +39,6 @@ ABLATIONS: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {
     "no lookahead term": ({"lookahead_rank": 0}, ()),
     "horizon 8": ({"horizon": 8}, ()),
     "paper's estimator": ({"estimator": "paper"}, ()),
-}
-# The weights of the released model that are set to zero, which removes one part.
-KNOCKOUTS = {
-    "release": (),
-    "release, no prefix": ("temperature_prefix",),
-    "release, no lookahead term": ("lookahead",),
-    "release, no LoRA": ("lora_B",),
 }
 RELEASE = Path(__file__).parents[1] / "model_cards/lhts-gpt2"
 
@@ -98,14 +92,6 @@ def ablate(study: Study, name: str, steps: int) -> dict[str, Any]:
     return study.measure(model)
 
 
-def knock_out(study: Study, name: str) -> dict[str, Any]:
-    model = LHTSForCausalLM.from_pretrained(RELEASE)
-    for key, weight in model.named_parameters():
-        if any(part in key for part in KNOCKOUTS[name]):
-            weight.data.zero_()
-    return study.measure(model)
-
-
 def curve(study: Study, model: Any, parts: dict[str, Any], **settings: Any) -> list[dict[str, Any]]:
     """Train, and measure at each of MINUTES. The clock is the process's CPU time, so other work does not count."""
     points: list[dict[str, Any]] = []
@@ -143,6 +129,39 @@ def papers_curve(study: Study, corpus: str) -> list[dict[str, Any]]:
     return curve(study, model, parts, max_steps=10**6, per_device_train_batch_size=2, **method, **optimizer)
 
 
+def quark_point(study: Study) -> dict[str, Any]:
+    """Quark for the second of MINUTES. It is saved in the output folder, for the benchmarks."""
+
+    class Stop(TrainerCallback):
+        def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+            control.should_training_stop = time.process_time() - start >= 60 * MINUTES[1]
+
+    settings: Any = {"exploration_steps": 12, "exploration_samples": 128, "max_new_tokens": 48, "learning_rate": 1e-4}
+    settings |= {"lr_scheduler_type": "constant", "use_cpu": True, "bf16": BF16, "save_strategy": "no"}
+    args = QuarkTrainingArguments(
+        str(study.folder / "quark"), per_device_train_batch_size=8, max_steps=10**6, **settings
+    )
+    trainer, start = QuarkTrainer(MODEL, args, callbacks=[Stop()]), time.process_time()
+    trainer.train()
+    spent = {"minutes": (time.process_time() - start) / 60, "steps": trainer.state.global_step}
+    trainer.save_model()
+    # The best control token is the same thing as a prefix at one temperature, and in that form it can be measured.
+    controlled, network = trainer.model, copy.deepcopy(trainer.model.model)
+    embeddings = controlled.model.get_input_embeddings().weight.data
+    network.resize_token_embeddings(controlled.size)
+    model = LHTSForCausalLM.from_base(network, myopic_skip=False, start_token_id=controlled.start)
+    model.temperature_prefix.vector.data = (embeddings[controlled.best] - embeddings[controlled.start]) / (1 - T)
+    model.config.base_finetuned = True
+    model._set_reference(controlled.reference)
+    return {**spent, **study.measure(model)}
+
+
+def print_rows(study: Study, results: dict[str, Any], over: dict[str, Any]) -> None:
+    for name, result in {"myopic": study.baseline, **results}.items():
+        cells = study.gain(result), study.gain(result, over), result["log_likelihood"]
+        print(f"| {name} | {' | '.join(map(show, cells))} | {show(result['repetition_1'], 3)} |")
+
+
 def plot(study: Study, curves: dict[str, list[dict[str, Any]]]) -> None:
     figure = Figure(figsize=(6.5, 3.8), layout="constrained")
     axes = figure.subplots()
@@ -160,7 +179,7 @@ def plot(study: Study, curves: dict[str, list[dict[str, Any]]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["curve", "ablations"])
+    parser.add_argument("what", choices=["curve", "quark", "ablations"])
     parser.add_argument("prompts", help="A file of held-out texts.")
     parser.add_argument("--samples_per_prompt", type=int, default=4)
     parser.add_argument("--corpus", help="For the curve: the text that the paper's recipe trains on.")
@@ -171,21 +190,18 @@ def main() -> None:
         parser.error("the curve needs --corpus")
     reuse_freed_memory()
     study = Study(options.prompts, options.samples_per_prompt, options.output)
+    if options.what == "quark":
+        torch.set_num_threads(1)
+        own = study.once("default recipe", partial(default_curve, study))[1]
+        return print_rows(study, {"LHTS": own, "Quark": study.once("quark", partial(quark_point, study))}, own)
     if options.what == "curve":
         torch.set_num_threads(1)
         runs = {"default recipe": partial(default_curve, study)}
         runs["paper's recipe"] = partial(papers_curve, study, options.corpus)
         plot(study, {name: study.once(name, run) for name, run in runs.items()})
         return
-    for names, run in (
-        (KNOCKOUTS, partial(knock_out, study)),
-        (ABLATIONS, partial(ablate, study, steps=options.steps)),
-    ):
-        results = {name: study.once(name, partial(run, name)) for name in names}
-        whole = next(iter(results.values()))
-        for name, result in {"myopic": study.baseline, **results}.items():
-            cells = study.gain(result), study.gain(result, whole), result["log_likelihood"]
-            print(f"| {name} | {' | '.join(map(show, cells))} | {show(result['repetition_1'], 3)} |")
+    results = {name: study.once(name, partial(ablate, study, name, options.steps)) for name in ABLATIONS}
+    print_rows(study, results, results["default"])
 
 
 if __name__ == "__main__":

@@ -9,8 +9,11 @@ import torch
 from torch.testing import assert_close
 
 from lhts_hf import LHTSForCausalLM
+from lhts_hf.benchmarks.journal import Journal
 from lhts_hf.evaluation.report import html_report, terminal_report
 from lhts_hf.evaluation.results import load_results
+from lhts_hf.lm.card import render_card
+from lhts_hf.quark.pool import Pool
 
 V1 = Path(__file__).parent / "fixtures/v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text(encoding="utf-8"))
@@ -35,3 +38,18 @@ def test_version_1_results_give_their_report():
     for figure in EXPECTED["figures"]:
         assert figure in terminal_report(results)
         assert figure in html_report(results)
+
+
+def test_version_1_linear_lookahead_and_card():
+    model = LHTSForCausalLM.from_pretrained(V1 / "llama")
+    assert_close(tiny.logits(model), torch.tensor(EXPECTED["llama"]), atol=1e-4, rtol=1e-4)
+    for fact in EXPECTED["card"]:
+        assert fact in render_card(model.config)
+
+
+def test_version_1_benchmark_results_progress_and_quark_pool():
+    results = load_results(V1 / "benchmark.json")
+    assert EXPECTED["benchmark"] in terminal_report(results)
+    assert EXPECTED["benchmark"] in html_report(results)
+    assert Journal(V1 / "progress.jsonl", {"seed": 0}).map(None, "abc", 2, 0) == [{"n": "a"}, {"n": "b"}, {"n": "c"}]
+    assert Pool.load(V1).samples == [([5], [6, 7], -1.5), ([], [0], -0.25)]

@@ -8,7 +8,9 @@ from typing import Any
 
 from ..evaluation.options import EvaluationOptions
 from ..training.options import option
+from . import benchmark
 from .parsing import parse, print_help_if_asked, take
+from .reporting import claim_output, report
 from .shared_options import DEFAULT_MODEL, PromptOptions
 
 _DESCRIPTION = "Measure how close models come to p^(1/T), beside myopic temperature. docs/evaluation.md has the method."
@@ -86,22 +88,19 @@ def _measure(options: EvaluateOptions, settings: EvaluationOptions, output: Path
 
 
 def run(argv: list[str]) -> None:
-    print_help_if_asked(argv, "evaluate", _DESCRIPTION, [EvaluateOptions, EvaluationOptions])
+    if argv and argv[0] in benchmark.BENCHMARKS:
+        return benchmark.run(argv[0], argv[1:])
+    others = f"The paper's benchmarks have their own flags: lhts evaluate {{{','.join(benchmark.BENCHMARKS)}}} --help"
+    print_help_if_asked(argv, "evaluate", _DESCRIPTION, [EvaluateOptions, EvaluationOptions], others)
     given = parse(argv, "evaluate", [EvaluateOptions, EvaluationOptions])
     if "results" in given:
         given.setdefault("output", given["results"])
     options, settings = take(given, EvaluateOptions), take(given, EvaluationOptions)
-    from ..evaluation.report import card_results, html_report, terminal_report
-    from ..evaluation.results import load_results, write_whole
+    from ..evaluation.report import card_results
+    from ..evaluation.results import load_results
 
     output = Path(options.output)
-    page = output.with_suffix(".html")
-    if output == page or output.is_dir():
-        raise ValueError("--output names the JSON file, such as results.json. The HTML report is written beside it.")
-    for path in [page] if options.results else [output, page]:
-        if path.exists() and not options.overwrite:
-            raise FileExistsError(f"{path} already exists. Choose another --output, or pass --overwrite.")
-    output.parent.mkdir(parents=True, exist_ok=True)
+    claim_output(output, options.overwrite, page_only=bool(options.results))
     results = load_results(Path(options.results)) if options.results else None
     names = [model["name"] for model in results["models"]] if results else options.model or []
     folders = _card_folders(names) if options.write_card else []
@@ -109,6 +108,4 @@ def run(argv: list[str]) -> None:
     for model in results["models"]:
         if model["name"] in folders:
             _write_card(Path(model["name"]), card_results(model, results["settings"]))
-    print(terminal_report(results))
-    write_whole(page, html_report(results))
-    print(f"Results: {options.results or output}\nReport: {page}")
+    report(results, Path(options.results or output), output)

@@ -28,13 +28,14 @@ def read_text(path: Path, text_column: str | None, report: Report) -> Iterator[R
         yield where, text
 
 
-def read_parquet(path: Path, text_column: str | None, report: Report) -> Iterator[Record]:
+def read_parquet(path: Path, text_column: str | None, report: Report, every_column: bool = False) -> Iterator[Record]:
     number = 0
     with open_bytes(path) as file:
         try:
             table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             chosen = choose_columns(table.schema_arrow.names, text_column, str(path), report)
-            for batch in table.iter_batches(batch_size=64, columns=list(chosen.values()), use_threads=False):
+            columns = None if every_column else list(chosen.values())
+            for batch in table.iter_batches(batch_size=64, columns=columns, use_threads=False):
                 for row in batch.to_pylist():
                     number += 1
                     yield f"{path}, row {number}", row

@@ -1,6 +1,7 @@
 """Saved results as a terminal table and as one self-contained HTML page."""
 
 from base64 import b64encode
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -62,16 +63,38 @@ def _heading(target: dict[str, Any]) -> str:
     return f"T = {target['long_horizon_temperature']:g}{bound}"
 
 
+def _benchmark_table(results: dict[str, Any]) -> list[list[str]]:
+    figures = results["figures"]
+    rows = [
+        [name, *(show(value, 1 if name == "length" else 3) for value in row.values())] for name, row in figures.items()
+    ]
+    return [["myopic temperature", *next(iter(figures.values()))], *rows]
+
+
+def _benchmark_heading(results: dict[str, Any]) -> str:
+    settings = results["settings"]
+    particles = f" with {settings['num_particles']} particles" if settings["num_particles"] else ""
+    return (
+        f"{results['benchmark']}: {settings['model']} at long horizon T = {settings['long_horizon_temperature']:g}"
+        f"{particles}, {results['size']} items"
+    )
+
+
+def _aligned(table: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  " + "  ".join(map(str.rjust, row, widths)) for row in table]
+
+
 def terminal_report(results: dict[str, Any]) -> str:
+    if "benchmark" in results:
+        table = _aligned(_benchmark_table(results))
+        return "\n".join([_benchmark_heading(results), *table, "", "Intervals are 95%, over items."])
     lines = []
     for model in results["models"]:
         lines += [model["name"], _describe(model, results["settings"]), ""]
         for target in model["temperatures"]:
             table = list(zip(*_table(target), strict=True))  # one sampler a column keeps it narrow
-            widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-            lines.append(_heading(target))
-            lines += ["  " + "  ".join(map(str.rjust, row, widths)) for row in table]
-            lines.append("")
+            lines += [_heading(target), *_aligned(table), ""]
     lines.append("Intervals are 95%, over prompts. Gain is in nats over the best myopic temperature, paired by prompt.")
     return "\n".join(lines)
 
@@ -83,6 +106,8 @@ def html_report(results: dict[str, Any]) -> str:
         .from_string(source)
         .render(
             **results,
+            benchmark_table=lambda: _benchmark_table(results),
+            benchmark_heading=lambda: _benchmark_heading(results),
             table=_table,
             describe=_describe,
             heading=_heading,

@@ -18,6 +18,7 @@ from .card import CARD_NAME, hub_base, render_card
 from .configuration import LHTSConfig
 from .pushing import require_token, upload
 from .staging import staged
+from .temperatures import as_temperatures
 from .tokenizers_by_name import own_tokenizer
 
 _AUTO_MAP = {"AutoConfig": "configuration.LHTSConfig", "AutoModelForCausalLM": "modeling.LHTSForCausalLM"}
@@ -52,6 +53,8 @@ class LHTSPreTrainedModel(PreTrainedModel):
 
         Args:
             ref_model: the base model, loaded or by name, if it is no longer where the checkpoint says.
+            long_horizon_temperature, num_particles: the loaded model's defaults, for programs such as
+                lm-evaluation-harness that pass options only here.
         """
         name = os.fspath(pretrained_model_name_or_path)
         access = {key: kwargs[key] for key in (*ACCESS_OPTIONS, "revision", "subfolder") if kwargs.get(key)}
@@ -67,6 +70,8 @@ class LHTSPreTrainedModel(PreTrainedModel):
         config = LHTSConfig.from_dict(saved)
         for key in [key for key in kwargs if key in LHTSConfig.__annotations__ or key == "use_cache"]:
             setattr(config, key, kwargs.pop(key))
+        defaults = {key: kwargs.pop(key) for key in ("long_horizon_temperature", "num_particles") if key in kwargs}
+        as_temperatures(defaults.get("long_horizon_temperature", 1), "long_horizon_temperature", 1)
         wants_report = kwargs.pop("output_loading_info", False)
         try:
             if config.adapter is None:
@@ -80,6 +85,7 @@ class LHTSPreTrainedModel(PreTrainedModel):
         if report["missing_keys"] or report["unexpected_keys"]:
             wrong = sorted({*report["missing_keys"], *report["unexpected_keys"]})
             raise _damaged(name, f"its weights do not match its config, at {wrong[:3]}")
+        vars(model.generation_config).update(defaults)
         model._origin = {"name": os.path.abspath(name) if os.path.isdir(name) else name, **access}
         if ref_model is not None and config.base_finetuned:
             model._set_reference(load_base(config, model._origin, ref_model))

@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from lhts_hf import LHTSForCausalLM
+from lhts_hf.lm.decoding import Decoder
 from lhts_hf.lm.length import length_costs
 from lhts_hf.lm.smc import systematic_ancestors
 
@@ -117,3 +118,22 @@ def test_options_that_change_the_target_warn(options):
 def test_options_that_cannot_work_are_refused_by_name(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         tiny.learned().generate(IDS, **{"num_particles": 2, **options})
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bloom", "opt", "gemma2"])
+def test_an_opening_that_all_prompts_share_is_encoded_once_with_the_same_result(family):
+    model, opening, fed = tiny.learned(family, max_position_embeddings=64), [0, *range(1, 20)], []
+    prompts, temperatures = [[*opening, 5], [*opening, *range(20, 45)], [*opening, 7, 8]], torch.tensor([0.6, 0.6, 0.9])
+
+    def body(input_ids, *args, **kwargs):
+        fed.append(tuple(input_ids.shape))
+        return model._body(input_ids, *args, **kwargs)
+
+    with torch.no_grad():
+        decoder = Decoder(body, *tiny.pad(prompts).values(), temperatures)
+        decoder.advance(torch.tensor([3, 3, 3]))
+        for row, prompt in enumerate(prompts):
+            ids = torch.tensor([[*prompt, 3]])
+            alone = model._body(ids, torch.arange(ids.shape[1])[None], temperatures[row, None]).last_hidden_state
+            torch.testing.assert_close(decoder.hidden[row], alone[0, -1], atol=1e-3, rtol=1e-3)
+    assert fed[:2] == [(2, 20), (3, 45 if family == "gemma2" else 25)]  # a sliding window does without

@@ -30,6 +30,12 @@ def test_two_processes_with_accumulation_equal_one(ranks, tmp_path, case):
         assert torch.equal(torch.cat([first[name], second[name]]).sort().values, alone[name].sort().values)
 
 
+def test_quark_in_two_processes_equals_one(ranks, tmp_path):
+    alone = two_processes.train_quark(tmp_path, 8)
+    for results in ranks:
+        assert_close(results["quark"], alone, atol=2e-4, rtol=2e-3)
+
+
 def test_an_interrupt_of_one_process_saves_and_resumes_both(ranks):
     for results in ranks:
         assert_close(*results["resume"], atol=0, rtol=0)

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 
-from lhts_hf import LHTSForCausalLM
+from lhts_hf import LHTSForCausalLM, QuarkTrainer, QuarkTrainingArguments
 from lhts_hf.data.preparing import collate
 
 CASES = {
@@ -53,6 +53,14 @@ def train(folder, case, batch_size, accumulation):
         "temperatures": torch.cat([batch.temperatures for batch in seen]),
         "tokens": torch.cat([batch.targets for batch in seen]),
     }
+
+
+def train_quark(folder, batch_size):
+    settings = {"max_steps": 3, "exploration_steps": 2, "exploration_samples": 10, "exploration_batch_size": 3}
+    settings |= {"max_new_tokens": 4, "optim": "sgd", "learning_rate": 0.1, "save_strategy": "no", "use_cpu": True}
+    trainer = QuarkTrainer(tiny.base(), QuarkTrainingArguments(str(folder), per_device_train_batch_size=batch_size, **settings), tiny.rows())
+    trainer.train()
+    return dict(trainer.model.state_dict()), [sample.reward for sample in trainer._pool.samples]
 
 
 def interrupt_and_resume(folder):
@@ -108,6 +116,7 @@ def sharded_step(folder, family, grouped, shard):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     results = {case: train(folder / "out", case, 2, 2) for case in CASES}
+    results["quark"] = train_quark(folder / "quark", 4)
     results["resume"] = interrupt_and_resume(folder)
     for layout in LAYOUTS:
         results[str(layout)] = [sharded_step(folder / "out", *layout, shard) for shard in (False, True)]

@@ -1,0 +1,1 @@
+"""The paper's language benchmarks. docs/benchmarks.md has the decisions that it leaves open."""

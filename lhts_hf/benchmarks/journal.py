@@ -1,0 +1,57 @@
+"""Batches of results on disk as they come, so that an interrupted benchmark goes on where it stopped."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from ..lm.staging import explaining_write_errors
+
+FORMAT_VERSION = 1
+
+
+class Journal:
+    """A JSON Lines file: what the run is, and then one line for each batch."""
+
+    def __init__(self, path: Path, identity: dict[str, Any]) -> None:
+        self.path, self.identity = path, json.loads(json.dumps(identity))
+        whole = path.read_bytes().rpartition(b"\n")[0] if path.exists() else b""  # a kill can leave half a line
+        self.batches: list[list[Any]] = self._read(whole) if whole else []
+        self._size = len(whole) + 1 if whole else 0
+
+    def _read(self, data: bytes) -> list[list[Any]]:
+        remedy = "Delete it to start again, or choose another --output."
+        try:
+            header, *batches = map(json.loads, data.split(b"\n"))
+            version, earlier = int(header["format_version"]), dict(header["identity"])
+        except (ValueError, TypeError, KeyError):
+            raise ValueError(f"{self.path}, the progress of an earlier run, is damaged. {remedy}") from None
+        if version > FORMAT_VERSION:
+            raise ValueError(f"{self.path} has format version {version}, which is newer. Upgrade lhts_hf.")
+        if changed := [key for key, value in earlier.items() if self.identity.get(key) != value]:
+            raise ValueError(f"{self.path} is the progress of a run that differs in {', '.join(changed)}. {remedy}")
+        return batches
+
+    def _append(self, entry: Any) -> None:
+        with explaining_write_errors(self.path), self.path.open("ab") as file:
+            file.truncate(self._size)
+            self._size += file.write(json.dumps(entry).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def map(self, measure: Callable[[Any, int], list[Any]], items: Sequence[Any], batch_size: int, seed: int) -> Any:
+        """One record for each item, from `measure(batch, seed)`. A batch's seed depends only on its place."""
+        if not self._size:
+            self._append({"format_version": FORMAT_VERSION, "identity": self.identity})
+        done = sum(map(len, self.batches))
+        with tqdm(total=len(items), initial=done, desc="Measuring", unit="item") as progress:
+            for begin in range(done, len(items), batch_size):
+                batch_seed = int(np.random.SeedSequence([seed, begin]).generate_state(1)[0])
+                self.batches.append(measure(items[begin : begin + batch_size], batch_seed))
+                self._append(self.batches[-1])
+                progress.update(len(self.batches[-1]))
+        return [record for batch in self.batches for record in batch]

@@ -1,0 +1,76 @@
+"""`lhts evaluate analogy`, and the other benchmarks."""
+
+import hashlib
+import json
+import warnings
+from dataclasses import asdict
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from ..benchmarks.options import AnalogyOptions, HelmOptions, MauveOptions
+from .parsing import parse, print_help_if_asked, take
+from .reporting import claim_output, report
+
+# The options, the module and the extra that installs what it needs. A module has `load_items`, `measure`, `summarise`.
+BENCHMARKS: dict[str, tuple[Any, str, str | None]] = {
+    "analogy": (AnalogyOptions, "analogy", None),
+    "mauve": (MauveOptions, "mauve_score", "mauve"),
+    **dict.fromkeys(("xsum", "boolq", "natural_questions"), (HelmOptions, "helm", "harness")),
+}
+
+
+def _import(module: str, extra: str | None) -> Any:
+    try:
+        return import_module(f"..benchmarks.{module}", __package__)
+    except ModuleNotFoundError as error:
+        raise ValueError(f'{error.name} is missing. In a clone of lhts_hf, run: pip install ".[{extra}]"') from error
+
+
+def _load_system(options: Any) -> Any:
+    from ..benchmarks.system import System
+    from ..lm.generation_options import warn_about_training
+    from .machine import load_for_inference
+
+    model, tokenizer = load_for_inference(options.model, None)
+    if tokenizer is None:
+        raise ValueError(f"{options.model} has no tokenizer. Save one into that folder with `save_pretrained`.")
+    temperature = model._resolve_temperatures(options.long_horizon_temperature, 1)
+    options.long_horizon_temperature = round(float(temperature), 6)
+    if not options.num_particles:
+        warn_about_training(model.config, temperature)
+    elif model.generation_config.suppress_tokens:
+        raise ValueError(f"{options.model} has `suppress_tokens`, which particles would emit. Remove --num_particles.")
+    model._get_reference()
+    return System(model, tokenizer, options.long_horizon_temperature, options.num_particles)
+
+
+def run(name: str, argv: list[str]) -> None:
+    kind, module, extra = BENCHMARKS[name]
+    print_help_if_asked(argv, f"evaluate {name}", kind.__doc__, [kind])
+    options = take(parse(argv, f"evaluate {name}", [kind]), kind)
+    options.benchmark, output = name, Path(options.output or f"outputs/{name}.json")
+    claim_output(output, options.overwrite)
+    import torch
+
+    from ..benchmarks.journal import Journal
+    from ..evaluation.results import new_results, save_results
+    from ..lm.base_models import checksums
+
+    benchmark = _import(module, extra)
+    items, system = benchmark.load_items(options), _load_system(options)
+    settings = {key: value for key, value in asdict(options).items() if key not in ("output", "overwrite")}
+    contents = {
+        "items": hashlib.sha256(json.dumps(items).encode()).hexdigest(),
+        "weights": checksums(system.model, with_adapter=True),
+    }
+    journal = Journal(output.with_suffix(".progress.jsonl"), {"benchmark": name, **settings, **contents})
+    with torch.autocast(system.model.device.type, torch.bfloat16, enabled=options.bf16):
+        records = journal.map(partial(benchmark.measure, system, options), items, options.batch_size, options.seed)
+    results = {**new_results(settings), "benchmark": name, **benchmark.summarise(records, options), "items": records}
+    save_results(results, output)
+    journal.path.unlink()
+    if system.shortened:
+        warnings.warn(f"{system.shortened} prompts lost their beginning to fit the model's context.", stacklevel=1)
+    report(results, output, output)

@@ -1,0 +1,24 @@
+"""The files and the table that every kind of `lhts evaluate` ends with."""
+
+from pathlib import Path
+from typing import Any
+
+
+def claim_output(output: Path, overwrite: bool, page_only: bool = False) -> None:
+    page = output.with_suffix(".html")
+    if output == page or output.is_dir():
+        raise ValueError("--output names the JSON file, such as results.json. The HTML report is written beside it.")
+    for path in [page] if page_only else [output, page]:
+        if path.exists() and not overwrite:
+            raise FileExistsError(f"{path} already exists. Choose another --output, or pass --overwrite.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+
+
+def report(results: dict[str, Any], source: Path, output: Path) -> None:
+    from ..evaluation.report import html_report, terminal_report
+    from ..evaluation.results import write_whole
+
+    page = output.with_suffix(".html")
+    print(terminal_report(results))
+    write_whole(page, html_report(results))
+    print(f"Results: {source}\nReport: {page}")

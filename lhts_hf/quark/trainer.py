@@ -1,0 +1,141 @@
+"""`QuarkTrainer`."""
+
+import copy
+import os
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import gather_object
+from transformers import Trainer, set_seed
+
+from ..data.preparing import as_dataset, tokenize_dataset
+from ..hub.prefix_token import with_prefix_token
+from ..lm.base_models import load_causal_lm
+from ..lm.modeling import LHTSForCausalLM
+from ..lm.prefix import check_context
+from ..lm.staging import staged
+from ..lm.tokenizers_by_name import own_tokenizer
+from ..training.batches import row_uniforms
+from ..training.checkpoint_files import list_checkpoints
+from ..training.data_setup import row_tokenizer
+from ..training.model_setup import disable_dropout, fuse_activations
+from .arguments import QuarkTrainingArguments
+from .network import ControlledModel
+from .pool import Pool
+
+_EXPLORING, _LEARNING = 0, 1  # separate streams of random numbers
+
+
+class QuarkTrainer(Trainer):
+    """Trains all weights to imitate each likelihood quantile of a growing pool of samples, given its control token.
+
+    What it saves is a stock model whose BOS token is the control token of the likeliest quantile.
+
+    Args:
+        model: a causal LM, which is changed in place, or its name.
+        args: a `QuarkTrainingArguments`.
+        train_dataset: rows that give the prompts. With none, samples have no prompt.
+        processing_class: the tokenizer. Defaults to the model's own.
+    """
+
+    loss_is_scaled_for_ga = True
+    args: Any
+    model: Any
+
+    def __init__(
+        self,
+        model: Any,
+        args: QuarkTrainingArguments,
+        train_dataset: Any = None,
+        processing_class: Any = None,
+        **rest: Any,
+    ) -> None:
+        if not isinstance(args, QuarkTrainingArguments) or args.n_gpu > 1 or args.push_to_hub:
+            raise ValueError(
+                "`args` must be a QuarkTrainingArguments, without DataParallel or `push_to_hub`. Use `accelerate "
+                "launch` for several GPUs, and `lhts publish` on the result."
+            )
+        wrapped = LHTSForCausalLM.from_base(model)
+        network, start, limit = wrapped._get_reference(), wrapped.config.start_token_id, wrapped.config.context_length
+        check_context(args.max_new_tokens + 1, limit, "Lower `max_new_tokens`.")
+        tokenizer = processing_class or own_tokenizer(wrapped)
+        self._prompts, self._ends, self._pool = None, wrapped._end_token_ids, Pool()
+        if train_dataset is not None:
+            sizes = {"max_length": (limit or 2**31) - args.max_new_tokens, "prompt_length": args.prompt_length}
+            self._prompts = tokenize_dataset(
+                as_dataset(train_dataset), row_tokenizer(wrapped, tokenizer, **sizes), False
+            )
+            if not hasattr(self._prompts, "__len__"):
+                raise ValueError("QuarkTrainer draws prompts at random, so it cannot use a stream. Load the rows.")
+        set_seed(args.seed)  # the control tokens are drawn before `Trainer` seeds
+        disable_dropout(network)
+        fuse_activations(network)
+        network.generation_config = wrapped.generation_config
+        controlled = ControlledModel(network, copy.deepcopy(network).requires_grad_(False), start, args.num_quantiles)
+        names = [f"<|quark_{quantile}|>" for quantile in range(args.num_quantiles)]
+        self._tokenizer = tokenizer and with_prefix_token(tokenizer, start, controlled.best, names)
+        rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        # The data loader only counts rows: they are drawn from the pool.
+        super().__init__(controlled, args, len, range(rows * args.exploration_steps), **rest)  # type: ignore[arg-type]
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        resume, folder = resume_from_checkpoint or self.args.resume_from_checkpoint, Path(self.args.output_dir)
+        if not resume and (list_checkpoints(folder) or (folder / "config.json").exists()):
+            raise FileExistsError(
+                f"{folder} holds a run. Set `resume_from_checkpoint`, or choose another `output_dir`."
+            )
+        return super().train(resume, *args, **kwargs)
+
+    def _explore(self, step: int) -> None:
+        args, key = self.args, (self.args.seed, _EXPLORING, step)
+        uniforms = row_uniforms(key, 0, args.exploration_samples, 1 + args.max_new_tokens)
+        found = []
+        for index, part in enumerate(uniforms.split(args.exploration_batch_size)):
+            if index % args.world_size == args.process_index:
+                data = self._prompts or [{"input_ids": [None]}]
+                prompts = [data[int(value * len(data))]["input_ids"][1:] for value in part[:, 0].tolist()]
+                with self.accelerator.autocast():
+                    found.append((index, self.model.explore(prompts, part[:, 1:], self._ends, controlled=step > 0)))
+        new = [sample for _, samples in sorted(gather_object(found)) for sample in samples]
+        self._pool.samples += new
+        self.log({"reward": float(np.mean([sample.reward for sample in new])), "pool_size": len(self._pool.samples)})
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> tuple[list[Any], Any]:
+        """Add to the pool if that is due, and draw one optimizer step's rows from it."""
+        args, step = self.args, self.state.global_step
+        if not (batches := len(list(islice(epoch_iterator, num_batches)))):
+            return [], None
+        if step % args.exploration_steps == 0:
+            self._explore(step)
+        size, rng = args.train_batch_size, np.random.default_rng([args.seed, _LEARNING, step])
+        drawn = self._pool.draw(size * batches * args.world_size, args.num_quantiles, rng)
+        own = drawn[args.process_index :: args.world_size]
+        count = torch.tensor(sum(len(sample.tokens) for _, sample in drawn))
+        return [{"drawn": own[begin : begin + size]} for begin in range(0, len(own), size)], count
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        return inputs
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        return model(inputs["drawn"], self.args.kl_beta) * self.args.world_size / float(num_items_in_batch)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if self.args.should_save:
+            with staged(output_dir or self.args.output_dir) as folder:
+                self.model.model.save_pretrained(folder)
+                if self._tokenizer:
+                    self._tokenizer.save_pretrained(folder)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        if self.args.should_save:
+            self._pool.save(Path(output_dir))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        self._pool = Pool.load(Path(resume_from_checkpoint))
+        self.model.model.load_state_dict(load_causal_lm(os.fspath(resume_from_checkpoint))[0].state_dict())
