@@ -319,7 +319,8 @@ class LHTSTrainer(DurableTrainer):
         """Record in the model what its card says of this run. What was measured on earlier weights is dropped."""
         config, device, processes = self.model.config, self.args.device, self.args.world_size
         if device.type == "cpu":
-            hardware = f"{processes * torch.get_num_threads()} CPU thread(s)"
+            threads = processes * torch.get_num_threads()
+            hardware = f"{threads} CPU thread{'s' * (threads > 1)}"
         else:
             hardware = f"{processes} x {torch.cuda.get_device_name(device) if device.type == 'cuda' else device.type}"
         settings = {name: getattr(self.args, name) for name in ("estimator", "neutral_repeats")}
