@@ -1,6 +1,7 @@
 """Long Horizon Temperature Scaling for Hugging Face models.
 
-Only the names in `__all__` are public. They load on first use.
+Public are the names in `__all__`, the diffusion trainer and its arguments, and `lhts_hf.distributions`. They load on
+first use.
 """
 
 import sys
@@ -9,7 +10,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .extras import import_extra
+
 if TYPE_CHECKING:
+    from .diffusion.arguments import LHTSDiffusionTrainingArguments as LHTSDiffusionTrainingArguments
+    from .diffusion.trainer import LHTSDiffusionTrainer as LHTSDiffusionTrainer
     from .evaluation.callback import TemperedELBOCallback
     from .evaluation.metrics import metric_path
     from .lm.modeling import LHTSForCausalLM
@@ -32,6 +37,9 @@ __all__ = [
 ]
 
 _MODULES = {
+    # These two are not in `__all__`, so that `import *` works without the diffusion extra.
+    "LHTSDiffusionTrainer": "diffusion.trainer",
+    "LHTSDiffusionTrainingArguments": "diffusion.arguments",
     "LHTSForCausalLM": "lm.modeling",
     "LHTSLogitsProcessor": "lm.processors",
     "LHTSTrainer": "training.trainer",
@@ -46,7 +54,7 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+    return getattr(import_extra(_MODULES[name]), name)
 
 
 # Importing the package registers the model with transformers' auto classes. That takes seconds, so the command, whose

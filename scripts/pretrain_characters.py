@@ -77,7 +77,7 @@ def main() -> None:
     if args.device.type == "cpu":
         reuse_freed_memory()
     set_seed(args.seed)
-    tokens = {"vocab_size": len(SYMBOLS), "bos_token_id": 0, "eos_token_id": None}
+    tokens: Any = {"vocab_size": len(SYMBOLS), "bos_token_id": 0, "eos_token_id": None}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**recipe["model"], **tokens))
     length = model.config.max_position_embeddings
     train, test = (Windows(options.data / f"{name}.txt", length, name == "train") for name in ("train", "test"))

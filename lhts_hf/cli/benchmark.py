@@ -5,27 +5,20 @@ import json
 import warnings
 from dataclasses import asdict
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from ..benchmarks.options import AnalogyOptions, HelmOptions, MauveOptions
+from ..extras import import_extra
 from .parsing import parse, print_help_if_asked, take
 from .reporting import claim_output, report
 
-# The options, the module and the extra that installs what it needs. A module has `load_items`, `measure`, `summarise`.
-BENCHMARKS: dict[str, tuple[Any, str, str | None]] = {
-    "analogy": (AnalogyOptions, "analogy", None),
-    "mauve": (MauveOptions, "mauve_score", "mauve"),
-    **dict.fromkeys(("xsum", "boolq", "natural_questions"), (HelmOptions, "helm", "harness")),
+# The options and the module, which has `load_items`, `measure` and `summarise`.
+BENCHMARKS: dict[str, tuple[Any, str]] = {
+    "analogy": (AnalogyOptions, "analogy"),
+    "mauve": (MauveOptions, "mauve_score"),
+    **dict.fromkeys(("xsum", "boolq", "natural_questions"), (HelmOptions, "helm")),
 }
-
-
-def _import(module: str, extra: str | None) -> Any:
-    try:
-        return import_module(f"..benchmarks.{module}", __package__)
-    except ModuleNotFoundError as error:
-        raise ValueError(f'{error.name} is missing. In a clone of lhts_hf, run: pip install ".[{extra}]"') from error
 
 
 def _load_system(options: Any) -> Any:
@@ -47,7 +40,7 @@ def _load_system(options: Any) -> Any:
 
 
 def run(name: str, argv: list[str]) -> None:
-    kind, module, extra = BENCHMARKS[name]
+    kind, module = BENCHMARKS[name]
     print_help_if_asked(argv, f"evaluate {name}", kind.__doc__, [kind])
     options = take(parse(argv, f"evaluate {name}", [kind]), kind)
     options.benchmark, output = name, Path(options.output or f"outputs/{name}.json")
@@ -58,7 +51,7 @@ def run(name: str, argv: list[str]) -> None:
     from ..evaluation.results import new_results, save_results
     from ..lm.base_models import checksums
 
-    benchmark = _import(module, extra)
+    benchmark = import_extra(f"benchmarks.{module}")
     items, system = benchmark.load_items(options), _load_system(options)
     settings = {key: value for key, value in asdict(options).items() if key not in ("output", "overwrite")}
     contents = {

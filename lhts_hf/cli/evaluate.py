@@ -8,7 +8,7 @@ from typing import Any
 
 from ..evaluation.options import EvaluationOptions
 from ..training.options import option
-from . import benchmark
+from . import benchmark, diffusion
 from .parsing import parse, print_help_if_asked, take
 from .reporting import claim_output, report
 from .shared_options import DEFAULT_MODEL, PromptOptions
@@ -90,7 +90,10 @@ def _measure(options: EvaluateOptions, settings: EvaluationOptions, output: Path
 def run(argv: list[str]) -> None:
     if argv and argv[0] in benchmark.BENCHMARKS:
         return benchmark.run(argv[0], argv[1:])
-    others = f"The paper's benchmarks have their own flags: lhts evaluate {{{','.join(benchmark.BENCHMARKS)}}} --help"
+    if argv and argv[0] in diffusion.MEASURES:
+        return diffusion.evaluate(argv[0], argv[1:])
+    names = [*benchmark.BENCHMARKS, *diffusion.MEASURES]
+    others = f"The paper's benchmarks and diffusion models have their own flags: lhts evaluate {'|'.join(names)} --help"
     print_help_if_asked(argv, "evaluate", _DESCRIPTION, [EvaluateOptions, EvaluationOptions], others)
     given = parse(argv, "evaluate", [EvaluateOptions, EvaluationOptions])
     if "results" in given:

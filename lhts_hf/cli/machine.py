@@ -1,6 +1,7 @@
 """What this machine is good at."""
 
 import ctypes
+import os
 import platform
 from typing import Any
 
@@ -25,6 +26,27 @@ def reuse_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def training_device(given: dict[str, Any]) -> torch.device:
+    return torch.device("cpu") if given.get("use_cpu") else best_device()
+
+
+def training_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """Settings for a run of minutes on a CPU, whose allocator this also tunes, or for a full one on a GPU."""
+    device = training_device(given)
+    if on_cpu := device.type == "cpu":
+        reuse_freed_memory()
+    precision_is_set = given.get("fp16") or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
+    return {
+        "use_cpu": on_cpu,
+        "bf16": has_fast_bf16(device) and not precision_is_set,
+        "warmup_steps": 0.03,
+        "logging_steps": 10,
+        "save_steps": 25 if on_cpu else 250,
+        "save_total_limit": 2,
+        **({} if "num_train_epochs" in given else {"max_steps": 100 if on_cpu else 1000}),
+    }
 
 
 def load_for_inference(name: str, dtype: str | None) -> tuple[Any, Any]:

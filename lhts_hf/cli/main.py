@@ -10,7 +10,7 @@ from importlib import import_module
 from .. import __version__
 
 _COMMANDS = {
-    "train": "finetune a causal language model with LHTS",
+    "train": "finetune a causal language model with LHTS, or with `train diffusion` a DDPM",
     "generate": "sample at long horizon and myopic temperatures",
     "evaluate": "measure how close models come to the target, beside myopic temperature",
     "export": "write a standalone checkpoint, or one temperature as a stock model",
@@ -31,7 +31,7 @@ def main(argv: list[str] | None = None) -> None:
     warnings.formatwarning = lambda message, *args, **kwargs: f"warning: {message}\n"
     try:
         import_module(f".{name}", __package__).run(argv[1:])
-    except (ValueError, OSError, FloatingPointError) as error:
+    except (ValueError, OSError, FloatingPointError, ModuleNotFoundError) as error:
         if os.environ.get("LHTS_TRACEBACK"):
             raise
         parser.exit(1, f"lhts {name}: error: {error}\n")

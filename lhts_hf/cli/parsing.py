@@ -8,6 +8,11 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 _Options = TypeVar("_Options")
+TRAINER_FLAGS = (
+    "Every flag of transformers' TrainingArguments works too, such as --output_dir, --max_steps, --learning_rate, "
+    "--per_device_train_batch_size and --resume_from_checkpoint; --help_all lists them. For several processes: "
+    "accelerate launch -m lhts_hf train ..."
+)
 _CONFIG_HELP = "A YAML or JSON file whose keys are these flags. Flags override it."
 
 
@@ -67,6 +72,13 @@ def parse(argv: Sequence[str], name: str, classes: Sequence[Any]) -> dict[str, A
         values = {**vars(parser.parse_args(_config_flags(path, known))), **values}
         del values["config"]
     return values
+
+
+def read_resume_flag(values: dict[str, Any]) -> None:
+    """--resume_from_checkpoint is a folder, or a yes or no."""
+    text = values.get("resume_from_checkpoint") or ""
+    words = {"true": True, "yes": True, "false": None, "no": None, "": None}
+    values["resume_from_checkpoint"] = words.get(text.lower(), text)
 
 
 def take(values: dict[str, Any], cls: type[_Options]) -> _Options:

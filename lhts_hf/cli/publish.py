@@ -12,7 +12,9 @@ def _files(folder: Path) -> list[str]:
 def run(argv: list[str]) -> None:
     description = "Check that a folder loads and generates, and upload the model in it to the Hub."
     parser = argparse.ArgumentParser("lhts publish", description=description, allow_abbrev=False)
-    parser.add_argument("folder", type=Path, help="An LHTS checkpoint, or what `lhts export` wrote.")
+    parser.add_argument(
+        "folder", type=Path, help="An LHTS checkpoint, a diffusion pipeline, or what `lhts export` wrote."
+    )
     parser.add_argument("repo_id", help="NAMESPACE/NAME, or NAME for your own namespace.")
     parser.add_argument("--private", action="store_true", help="Create the repository as a private one.")
     parser.add_argument("--dry_run", action="store_true", help="Check and list the files. This needs no token.")

@@ -1,19 +1,13 @@
 """`lhts train`."""
 
-import os
 import shlex
 from dataclasses import dataclass
 from typing import Any
 
 from ..training.options import LHTSOptions, check_whole, option
-from .parsing import parse, print_help_if_asked, take
+from . import diffusion
+from .parsing import TRAINER_FLAGS, parse, print_help_if_asked, read_resume_flag, take
 from .shared_options import DEFAULT_MODEL, LoadingOptions
-
-_EPILOG = (
-    "Every flag of transformers' TrainingArguments works too, such as --output_dir, --max_steps, --learning_rate, "
-    "--per_device_train_batch_size and --resume_from_checkpoint; --help_all lists them. For several processes: "
-    "accelerate launch -m lhts_hf train ..."
-)
 
 
 @dataclass
@@ -34,29 +28,14 @@ class TrainOptions(LoadingOptions):
 
 
 def _machine_defaults(given: dict[str, Any], sampled: bool, context: int | None, evaluates: bool) -> dict[str, Any]:
-    """Settings for a run of minutes on a CPU, or a full one on a GPU."""
-    from .machine import best_device, has_fast_bf16
+    from .machine import has_fast_bf16, training_defaults, training_device
 
-    device = best_device()
-    on_cpu = given.get("use_cpu") or device.type == "cpu"
-    fast = has_fast_bf16(type(device)("cpu") if on_cpu else device)
-    rows = (64 if fast else 32) if sampled else 8
-    defaults = {
-        "output_dir": "outputs/lhts",
-        "use_cpu": bool(on_cpu),
-        "bf16": fast and not given.get("fp16") and os.environ.get("ACCELERATE_MIXED_PRECISION", "no") == "no",
-        "per_device_train_batch_size": rows,
-        "per_device_eval_batch_size": rows,
-        "warmup_steps": 0.03,
-        "logging_steps": 10,
-        "save_steps": 25 if on_cpu else 250,
-        "save_total_limit": 2,
-    }
+    defaults = {**training_defaults(given), "output_dir": "outputs/lhts"}
+    rows = (64 if has_fast_bf16(training_device(given)) else 32) if sampled else 8
+    defaults |= {"per_device_train_batch_size": rows, "per_device_eval_batch_size": rows}
     if given.get("estimator") != "paper" and given.get("length_policy") != "exact":
         defaults["neutral_repeats"] = 2
-    if "num_train_epochs" not in given:
-        defaults["max_steps"] = 100 if on_cpu else 1000
-    if on_cpu and not sampled:
+    if defaults["use_cpu"] and not sampled:
         defaults["max_length"] = min(256, context or 256)
     if evaluates:
         defaults |= {"eval_strategy": "steps", "eval_steps": given.get("save_steps", defaults["save_steps"])}
@@ -87,22 +66,22 @@ def _load_model(options: TrainOptions, asked_for: set[str], on_cpu: bool) -> tup
 
 
 def run(argv: list[str]) -> None:
-    print_help_if_asked(argv, "train", "Finetune a causal LM with LHTS.", [TrainOptions, LHTSOptions], _EPILOG)
+    if argv[:1] == ["diffusion"]:
+        return diffusion.train(argv[1:])
+    text = "Finetune a causal LM with LHTS. For a DDPM, see `lhts train diffusion --help`."
+    print_help_if_asked(argv, "train", text, [TrainOptions, LHTSOptions], TRAINER_FLAGS)
     from ..data.loading import load_rows
     from ..evaluation.callback import TemperedELBOCallback
     from ..training.arguments import LHTSTrainingArguments
     from ..training.data_setup import choose_source
     from ..training.trainer import LHTSTrainer
-    from .machine import best_device, reuse_freed_memory
+    from .machine import training_device
 
     given = parse(argv, "train", [TrainOptions, LHTSTrainingArguments])
     asked_for = set(given)
     options, settings = take(given, TrainOptions), take(dict(given), LHTSOptions)
     settings.check_lhts_options()
-    resume = given.get("resume_from_checkpoint") or ""
-    given["resume_from_checkpoint"] = {"true": True, "yes": True, "false": None, "no": None, "": None}.get(
-        resume.lower(), resume
-    )
+    read_resume_flag(given)
     if options.eval_split and not (options.eval_dataset or options.dataset):
         raise ValueError("--eval_split needs --eval_dataset or --dataset.")
     dataset = load_rows(options.dataset, **options.reader_options()) if options.dataset else None
@@ -112,11 +91,9 @@ def run(argv: list[str]) -> None:
         held_out = load_rows(options.eval_dataset or options.dataset or [], **reader)
 
     sampled = choose_source(settings, dataset) != "corpus"
-    model, peft_config = _load_model(options, asked_for, given.get("use_cpu") or best_device().type == "cpu")
+    model, peft_config = _load_model(options, asked_for, training_device(given).type == "cpu")
     defaults = _machine_defaults(given, sampled, model.config.context_length, held_out is not None)
     args = LHTSTrainingArguments(**{**defaults, **given})
-    if args.use_cpu:
-        reuse_freed_memory()
     trainer = LHTSTrainer(model, args, None, dataset, held_out, ref_model=options.ref_model, peft_config=peft_config)
     if options.elbo_steps:
         schedule = trainer._batches.schedule

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,7 +63,7 @@ def resolve(source: Source, split: str | None, config_name: str | None, streamin
         ):
             parts.append(_from_disk(path, split))
         else:
-            parts.extend(_from_folder(path, split, report))
+            parts.extend(files_in_split(path, split, report, READERS, format_of))
     return parts
 
 
@@ -114,19 +114,22 @@ def _split_of(path: Path, wanted: str | None) -> str | None:
     return None
 
 
-def _from_folder(folder: Path, split: str | None, report: Report) -> list[Path]:
+def files_in_split(
+    folder: Path, split: str | None, report: Report, kinds: Collection[str], kind_of: Callable[[Path], str]
+) -> list[Path]:
+    """The files of one of `kinds` that their names, or those of their folders, put in the split."""
     groups: dict[str | None, list[Path]] = {}
     unknown = []
     for path in sorted(folder.rglob("*")):
         relative = path.relative_to(folder)
         if path.is_dir() or _NOT_DATA.fullmatch(path.name) or any(p.startswith((".", "__")) for p in relative.parts):
             continue
-        if format_of(path) in READERS:
+        if kind_of(path) in kinds:
             groups.setdefault(_split_of(relative, split), []).append(path)
         else:
             unknown.append(str(relative))
     if not groups:
-        raise ValueError(f"{folder}: no data files ({', '.join(READERS)}). Files found: {listing(unknown, 5)}.")
+        raise ValueError(f"{folder}: no data files ({', '.join(kinds)}). Files found: {listing(unknown, 5)}.")
     if unknown:
         report.note(f"ignoring {len(unknown)} file(s) of other types: {listing(unknown, 5)}.", str(folder))
     if unnamed := groups.pop(None, []):

@@ -68,10 +68,12 @@ def _benchmark_table(results: dict[str, Any]) -> list[list[str]]:
     rows = [
         [name, *(show(value, 1 if name == "length" else 3) for value in row.values())] for name, row in figures.items()
     ]
-    return [["myopic temperature", *next(iter(figures.values()))], *rows]
+    return [[results.get("rows", "myopic temperature"), *next(iter(figures.values()))], *rows]
 
 
 def _benchmark_heading(results: dict[str, Any]) -> str:
+    if "caption" in results:
+        return results["caption"]
     settings = results["settings"]
     particles = f" with {settings['num_particles']} particles" if settings["num_particles"] else ""
     return (
@@ -93,8 +95,8 @@ def terminal_report(results: dict[str, Any]) -> str:
     for model in results["models"]:
         lines += [model["name"], _describe(model, results["settings"]), ""]
         for target in model["temperatures"]:
-            table = list(zip(*_table(target), strict=True))  # one sampler a column keeps it narrow
-            lines += [_heading(target), *_aligned(table), ""]
+            turned = list(zip(*_table(target), strict=True))  # one sampler a column keeps it narrow
+            lines += [_heading(target), *_aligned(turned), ""]
     lines.append("Intervals are 95%, over prompts. Gain is in nats over the best myopic temperature, paired by prompt.")
     return "\n".join(lines)
 

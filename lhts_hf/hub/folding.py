@@ -139,9 +139,9 @@ def _check_agreement(model: LHTSForCausalLM, stock: Any, temperature: float) -> 
     prefix, start, length = stock.config.bos_token_id, model.config.start_token_id, model.config.context_length
     ids = torch.randint(prefix, (4, min(16, length or 16)), generator=torch.Generator().manual_seed(0))
     ids[:, 0] = ids[0, -2] = start
-    expected = model._predict(ids, torch.arange(ids.shape[1]).expand_as(ids), torch.full((4,), temperature), 0).logits
+    output: Any = model._predict(ids, torch.arange(ids.shape[1]).expand_as(ids), torch.full((4,), temperature), 0)
     ids[:, 0] = prefix
-    expected, found = expected.log_softmax(-1), stock(ids).logits.log_softmax(-1)
+    expected, found = output.logits.log_softmax(-1), stock(ids).logits.log_softmax(-1)
     error = ((found[..., :-1] - expected).abs() / (1 + expected.abs() / 10)).max()  # rounding grows with the value
     if not (error <= _TOLERANCE and found[..., -1].max() < -100):
         raise _refuse(f"a folded {stock.config.model_type} differs from it, by {error:.2g} in a log-probability")

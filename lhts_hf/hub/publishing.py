@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from ..extras import import_extra
 from ..lm.base_models import load_causal_lm
 from ..lm.card import CARD_NAME, is_own_writing
 from ..lm.loading import is_checkpoint
@@ -31,8 +32,8 @@ def _check_generates(model: Any, tokenizer: Any, folder: Path) -> None:
         raise ValueError(f"{folder} loads but does not generate: {error}. Save the model again.") from error
 
 
-def prepare_release(folder: Path, release: Path) -> None:
-    """Load a checkpoint or a folded export, try it, and save it afresh into the empty folder `release`."""
+def _write_release(folder: Path, release: Path) -> bool:
+    """Returns whether the release got a card of ours."""
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"{folder} holds no model: it has no config.json. Give a folder that was saved.")
     is_lhts = is_checkpoint(folder)
@@ -45,6 +46,13 @@ def prepare_release(folder: Path, release: Path) -> None:
         model.save_pretrained(release)
     if tokenizer is not None:
         tokenizer.save_pretrained(release)
+    return is_lhts
+
+
+def prepare_release(folder: Path, release: Path) -> None:
+    """Load a checkpoint, a folded export or a pipeline, try it, and save it afresh into the empty folder `release`."""
+    is_pipeline = (folder / "model_index.json").is_file()
+    has_card = (import_extra("diffusion.publishing").write_release if is_pipeline else _write_release)(folder, release)
     for path in (*folder.glob("LICENSE*"), *folder.glob("NOTICE*"), folder / CARD_NAME):
-        if path.is_file() and (path.name != CARD_NAME or not is_lhts or is_own_writing(path)):
+        if path.is_file() and (path.name != CARD_NAME or not has_card or is_own_writing(path)):
             shutil.copyfile(path, release / path.name)

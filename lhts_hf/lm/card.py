@@ -13,7 +13,8 @@ CARD_NAME = "README.md"
 # The metadata in `config.card`, which stays true after more training.
 LASTING = ("license", "license_name", "license_link", "tags", "language", "datasets", "base_model")
 MARKER = "<!-- lhts_hf rewrites this card on every save. Delete this line to keep your own edits. -->"
-_PLACE = 'name = "."  # this folder'
+PLACE = 'name = "."  # this folder'
+TAGS = ("lhts", "long-horizon-temperature-scaling")
 FIGURES = {  # the title and the digits of each
     "elbo": ("ELBO", 2),
     "gain": ("gain", 2),
@@ -65,7 +66,7 @@ def hub_base(config: Any) -> str | None:
 def _with_metadata(config: Any, text: str, **metadata: Any) -> str:
     """A whole card: the Hub's metadata for this checkpoint, and then `text`."""
     lasting = {key: value for key, value in (config.card or {}).items() if key in LASTING}
-    lasting["tags"] = list(dict.fromkeys(["lhts", "long-horizon-temperature-scaling", *lasting.get("tags", [])]))
+    lasting["tags"] = list(dict.fromkeys([*TAGS, *lasting.get("tags", [])]))
     kind = {"library_name": "transformers", "pipeline_tag": "text-generation", "base_model": hub_base(config)}
     data = ModelCardData(**{"license": "unknown", **kind, **lasting, **metadata})
     return f"---\n{data.to_yaml()}\n---\n{MARKER}\n\n{text}\n"
@@ -73,7 +74,7 @@ def _with_metadata(config: Any, text: str, **metadata: Any) -> str:
 
 def name_repository(card: bytes, repo_id: str) -> bytes:
     """Have the card's snippet load from the Hub, and not from the folder that it is run in."""
-    return card.replace(_PLACE.encode(), f"name = {repo_id!r}".encode())
+    return card.replace(PLACE.encode(), f"name = {repo_id!r}".encode())
 
 
 def _usage(config: Any, folded_temperature: float | None) -> list[str]:
@@ -91,7 +92,7 @@ def _usage(config: Any, folded_temperature: float | None) -> list[str]:
         prompt = '[{"role": "user", "content": "Name a colour."}]'
     code = [
         "from transformers import pipeline\n",
-        _PLACE,
+        PLACE,
         f'generate = pipeline("text-generation", name{options})',
         f"prompt = {prompt}",
         f'print(generate(prompt, {arguments}, max_new_tokens=20)[0]["generated_text"])',

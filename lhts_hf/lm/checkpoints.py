@@ -161,7 +161,7 @@ class LHTSPreTrainedModel(PreTrainedModel):
         finally:
             config.update(kept)
 
-    def push_to_hub(
+    def push_to_hub(  # type: ignore[override]
         self: Any, repo_id: str, *, max_shard_size: int | str = "50GB", tags: Any = None, **options: Any
     ) -> Any:
         """Upload the model with its code, its card and any tokenizer that it knows, with the usual options."""

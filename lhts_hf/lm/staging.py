@@ -14,6 +14,11 @@ from safetensors import SafetensorError
 from .card import CARD_NAME, is_own_writing
 
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_CONFIGS = ("config.json", "model_index.json")  # of transformers and of diffusers
+
+
+def holds_model(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _CONFIGS)
 
 
 @contextmanager
@@ -31,7 +36,7 @@ def explaining_write_errors(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def staged(folder: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield an empty folder, and move its files into `folder` once all are written, config.json last.
+    """Yield an empty folder, and move its files into `folder` once all are written, the config last.
 
     A README that the user wrote stays.
     """
@@ -42,8 +47,8 @@ def staged(folder: str | os.PathLike[str]) -> Iterator[Path]:
             yield Path(temporary)
             if is_own_writing(target / CARD_NAME):
                 Path(temporary, CARD_NAME).unlink(missing_ok=True)
-            written = sorted(Path(temporary).iterdir(), key=lambda path: path.name == "config.json")
-            if (target / "config.json").exists():
+            written = sorted(Path(temporary).iterdir(), key=lambda path: path.name in _CONFIGS)
+            if holds_model(target):
                 warnings.warn(f"Replacing the model that was saved in {target}.", stacklevel=4)
             stale = {path.name for path in target.iterdir() if _WEIGHT_FILE.fullmatch(path.name)}
             for path in written:

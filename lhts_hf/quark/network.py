@@ -49,8 +49,9 @@ class ControlledModel(nn.Module):
         return hidden[live], ids[:, 1:][live]
 
     def _reference_states(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
-        with evaluation_mode(self.reference.to(self.model.device)), FrozenLinear():
-            return self._states(self.reference, [self.start] * len(samples), samples)
+        reference: Any = self.reference
+        with evaluation_mode(reference.to(self.model.device)), FrozenLinear():
+            return self._states(reference, [self.start] * len(samples), samples)
 
     @torch.no_grad()
     def explore(self, prompts: list[list[int]], uniforms: Tensor, ends: list[int], controlled: bool) -> list[Sample]:

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,9 +18,8 @@ from torch.utils.data import Sampler
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import rotate_checkpoints
-from transformers.utils import SAFE_WEIGHTS_NAME
 
-from ..lm.staging import explaining_write_errors, staged
+from ..lm.staging import explaining_write_errors, holds_model, staged
 from .checkpoint_files import STATISTICS_NAME, list_checkpoints, read_sealed, seal
 from .hub_trainer import HubTrainer
 
@@ -51,6 +51,8 @@ class DurableTrainer(HubTrainer):
     _staging: Path | None = None
     _signal: int | None = None
     _own_folders: frozenset[Path] = frozenset()
+    _seconds = 0.0  # spent on training before the call of `train` that is under way, over all resumes
+    _clock: float | None = None
 
     def _run_record(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -60,6 +62,31 @@ class DurableTrainer(HubTrainer):
 
     def _restore(self, folder: Path, record: dict[str, Any], statistics: dict[str, Tensor]) -> None:
         raise NotImplementedError
+
+    def _before_training(self) -> None:
+        """Long work that should wait until the output folder and the checkpoint are found in order."""
+
+    def _write_model(self, folder: Path, state_dict: Any) -> None:
+        super()._save(str(folder), state_dict)
+
+    def _seconds_spent(self) -> float:
+        return self._seconds + (0 if self._clock is None else time.perf_counter() - self._clock)
+
+    def _hardware(self) -> str:
+        device, processes = self.args.device, self.args.world_size
+        if device.type == "cpu":
+            threads = processes * torch.get_num_threads()
+            return f"{threads} CPU thread{'s' * (threads > 1)}"
+        return f"{processes} x {torch.cuda.get_device_name(device) if device.type == 'cuda' else device.type}"
+
+    @staticmethod
+    def _check_settings(folder: Path, saved: dict[str, Any], own: dict[str, Any]) -> None:
+        for name, value in saved.items():
+            if own.get(name) != value:
+                raise ValueError(
+                    f"{folder} was trained with `{name}` = {value!r}, and this run has {own.get(name)!r}. "
+                    "Resume with the same setting, or load the checkpoint as the model of a new run."
+                )
 
     def _sum_over_processes(self, tensor: Tensor) -> Tensor:
         if self.accelerator.num_processes == 1:
@@ -71,8 +98,13 @@ class DurableTrainer(HubTrainer):
         if resume_from_checkpoint is None:
             resume_from_checkpoint = self.args.resume_from_checkpoint
         checkpoint = self._claim_output_dir(resume_from_checkpoint)
-        with self._deferring_signals():
-            return super().train(str(checkpoint) if checkpoint else None, *args, **kwargs)
+        self._clock = time.perf_counter()
+        try:
+            self._before_training()
+            with self._deferring_signals():
+                return super().train(str(checkpoint) if checkpoint else None, *args, **kwargs)
+        finally:
+            self._seconds, self._clock = self._seconds_spent(), None
 
     def _claim_output_dir(self, resume: Any) -> Path | None:
         """Check the checkpoint to resume from, and that the run will replace nothing unasked."""
@@ -101,7 +133,7 @@ class DurableTrainer(HubTrainer):
         return checkpoint
 
     def _refuse_to_replace(self, folder: Path) -> None:
-        if folder not in self._own_folders and (folder / "config.json").exists():
+        if folder not in self._own_folders and holds_model(folder):
             raise FileExistsError(
                 f"{folder} already holds a model. Choose another folder, or set `overwrite_output_dir`."
             )
@@ -166,7 +198,7 @@ class DurableTrainer(HubTrainer):
                 shutil.rmtree(written.parent, ignore_errors=True)
         self.accelerator.wait_for_everyone()
         if push:
-            self._push_with_code(final)
+            self._push_checkpoint(final)
         if self.args.should_save:
             rotate_checkpoints(str(run_dir), self.args.save_total_limit, best_model_checkpoint=best)
 
@@ -192,21 +224,9 @@ class DurableTrainer(HubTrainer):
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         folder = Path(output_dir or self.args.output_dir).resolve()
         if self._staging or not self.args.should_save:
-            return super()._save(output_dir, state_dict)
+            return self._write_model(folder, state_dict)
         if not self.args.overwrite_output_dir:
             self._refuse_to_replace(folder)
         with staged(folder) as temporary:
-            super()._save(str(temporary), state_dict)
+            self._write_model(temporary, state_dict)
         self._own_folders |= {folder}
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if self.is_fsdp_enabled:
-            return super()._load_from_checkpoint(resume_from_checkpoint, model)
-        if self.model.config.adapter is not None:
-            weights = load_file(Path(resume_from_checkpoint, SAFE_WEIGHTS_NAME))
-        else:  # `from_pretrained` knows the names that some families are saved under
-            weights = type(self.model).from_pretrained(resume_from_checkpoint).state_dict()
-        self.model.load_state_dict(weights, strict=self.model.config.adapter is None)
-
-    def _load_best_model(self) -> None:
-        self._load_from_checkpoint(str(self.state.best_model_checkpoint))

@@ -1,6 +1,5 @@
 """A Trainer whose pushes load on any machine, and carry the model's own card."""
 
-import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,7 @@ from huggingface_hub import HfApi
 from transformers import Trainer
 from transformers.trainer_utils import HubStrategy
 
-from ..lm.base_models import REFERENCE_FOLDER
-from ..lm.card import CARD_NAME, is_own_writing, name_repository, render_card
+from ..lm.card import CARD_NAME, is_own_writing, name_repository
 from ..lm.pushing import create_repository, explaining_hub_errors
 
 _METADATA = {"license": "license", "language": "language", "tags": "tags", "dataset_tags": "datasets"}
@@ -21,11 +19,18 @@ class HubTrainer(Trainer):
     model: Any
     hub_model_id: Any
 
+    def _render_card(self, metadata: dict[str, Any]) -> str:
+        """Keep `metadata` with the model, and return its card."""
+        raise NotImplementedError
+
+    def _copy_for_push(self, checkpoint: Path) -> None:
+        """Copy to the checkpoint's parent what the model needs and `Trainer` would not push."""
+        raise NotImplementedError
+
     def _repository(self) -> str:
         return self.args.hub_model_id or Path(self.args.output_dir).absolute().name
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
-        self.model._carry_base()
         if self.is_world_process_zero():
             token, private = token or self.args.hub_token, self.args.hub_private_repo if private is None else private
             with explaining_hub_errors(self._repository(), token):
@@ -40,23 +45,18 @@ class HubTrainer(Trainer):
 
     def create_model_card(self, **metadata: Any) -> None:  # type: ignore[override]
         """Write the model's own card. It takes `license`, `language`, `tags` and `dataset_tags`."""
-        given, config = {key: value for key, value in metadata.items() if value}, self.model.config
+        given = {key: value for key, value in metadata.items() if value}
         if ignored := sorted(set(given) - {*_METADATA, "model_name"}):
             warnings.warn(f"An LHTS card is written from the run, and does not use {ignored}.", stacklevel=2)
         if isinstance(given.get("tags"), str):
             given["tags"] = [given["tags"]]
-        config.card = {**(config.card or {}), **{key: given[name] for name, key in _METADATA.items() if name in given}}
+        card = self._render_card({key: given[name] for name, key in _METADATA.items() if name in given}).encode()
         path = Path(self.args.output_dir, CARD_NAME)
         if self.is_world_process_zero() and not is_own_writing(path):
-            card = render_card(config).encode()
             path.write_bytes(name_repository(card, self.hub_model_id) if self.hub_model_id else card)
 
-    def _push_with_code(self, checkpoint: Path) -> None:
-        """The Trainer pushes the weights and the config. They load only with the model's code and an unnamed p."""
+    def _push_checkpoint(self, checkpoint: Path) -> None:
         if self.is_world_process_zero() and self.args.hub_strategy != HubStrategy.END:
             self.create_model_card()
-            for path in checkpoint.glob("*.py"):
-                shutil.copy(path, checkpoint.parent)
-            if (checkpoint / REFERENCE_FOLDER).exists():
-                shutil.copytree(checkpoint / REFERENCE_FOLDER, checkpoint.parent / REFERENCE_FOLDER, dirs_exist_ok=True)
+            self._copy_for_push(checkpoint)
         self._push_from_checkpoint(str(checkpoint))

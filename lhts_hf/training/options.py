@@ -24,6 +24,12 @@ def checked_temperatures(name: str, given: Any) -> list[float]:
     return [float(value) for value in values]
 
 
+def one_temperature(name: str, given: Any) -> float:
+    if isinstance(given, list | tuple) or getattr(given, "ndim", 0) > 0:
+        raise ValueError(f"`{name}` must be one number, not {given!r}.")
+    return checked_temperatures(name, given)[0]
+
+
 @dataclass
 class LHTSOptions:
     temperatures: list[float] | None = option(None, "A set of long horizon temperatures to train.")

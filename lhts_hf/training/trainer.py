@@ -1,7 +1,6 @@
 """`LHTSTrainer`."""
 
 import os
-import time
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from ..lm.tokenizers_by_name import check_tokenizer, find_tokenizer, own_tokeniz
 from .arguments import LHTSTrainingArguments
 from .batches import Batch, BatchMaker
 from .data_setup import choose_schedule, plan_data
-from .durable import DurableTrainer
+from .model_files import LanguageModelTrainer
 from .model_setup import as_lhts_model, disable_dropout, fuse_activations, prepare_model
 from .monitor import Monitor
 from .objective import Objective
@@ -41,7 +40,7 @@ class _CommitStatistics(TrainerCallback):
         self.trainer._describe_run(self.trainer.state.global_step + 1)
 
 
-class LHTSTrainer(DurableTrainer):
+class LHTSTrainer(LanguageModelTrainer):
     """Finetunes a model toward p^(1/T), where p is the model as it was.
 
     Args:
@@ -120,7 +119,7 @@ class LHTSTrainer(DurableTrainer):
         self._objective = Objective(args, self._batches, normalize=True)
         self._eval_objective: Objective | None = None
         self._eval_rows = 0
-        self._tokens, self._seconds, self._clock = 0, 0.0, 0.0  # spent on training, over all resumes
+        self._tokens = 0  # trained on, over all resumes
         self._monitor = Monitor(schedule.centers)
         model.config.length_policy = args.length_policy
         self.add_callback(_CommitStatistics(self))
@@ -159,7 +158,6 @@ class LHTSTrainer(DurableTrainer):
         return super().get_test_dataloader(self._tokenized(test_dataset))
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._clock = time.perf_counter()
         try:
             return super().train(*args, **kwargs)
         finally:  # accelerate leaves autocast on `forward`, which would round the logits of later calls
@@ -313,16 +311,11 @@ class LHTSTrainer(DurableTrainer):
         return {"settings": settings, **fixed, **self._spent()}
 
     def _spent(self) -> dict[str, float]:
-        return {"tokens": self._tokens, "seconds": self._seconds + time.perf_counter() - self._clock}
+        return {"tokens": self._tokens, "seconds": self._seconds_spent()}
 
     def _describe_run(self, steps: int) -> None:
         """Record in the model what its card says of this run. What was measured on earlier weights is dropped."""
-        config, device, processes = self.model.config, self.args.device, self.args.world_size
-        if device.type == "cpu":
-            threads = processes * torch.get_num_threads()
-            hardware = f"{threads} CPU thread{'s' * (threads > 1)}"
-        else:
-            hardware = f"{processes} x {torch.cuda.get_device_name(device) if device.type == 'cuda' else device.type}"
+        config, hardware = self.model.config, self._hardware()
         settings = {name: getattr(self.args, name) for name in ("estimator", "neutral_repeats")}
         run = {**settings, "sample_source": self._plan.source, "steps": steps, **self._spent(), "hardware": hardware}
         lasting = {key: value for key, value in (config.card or {}).items() if key in LASTING}
@@ -333,14 +326,9 @@ class LHTSTrainer(DurableTrainer):
 
     def _restore(self, folder: Path, record: dict[str, Any], statistics: dict[str, Tensor]) -> None:
         own = self._run_record()
-        if not set(own["base_model"]) & set(record["base_model"]):
+        if not set(own["base_model"]) & set(record.get("base_model", ())):
             raise ValueError(f"Wrong base model: {folder} was trained from other weights. Start from the same model.")
-        for name, value in record["settings"].items():
-            if own["settings"][name] != value:
-                raise ValueError(
-                    f"{folder} was trained with `{name}` = {value!r}, and this run has {own['settings'][name]!r}. "
-                    "Resume with the same setting, or load the checkpoint as the model of a new run."
-                )
+        self._check_settings(folder, record["settings"], own["settings"])
         check_tokenizer(self.processing_class, find_tokenizer((str(folder), None)))
         self.model.config.length_costs = record["length_costs"]
         self._tokens, self._seconds = record["tokens"], record["seconds"]

@@ -40,7 +40,10 @@ def weights(folder):
     return LHTSForCausalLM.from_pretrained(folder).state_dict()
 
 
-@pytest.mark.parametrize("command", ["", "train", "generate", "evaluate", "export", "publish"])
+@pytest.mark.parametrize(
+    "command",
+    ["", "train", "generate", "evaluate", "export", "publish", "train diffusion", "evaluate elbo", "evaluate mauve"],
+)
 def test_help_imports_nothing_heavy(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "lhts_hf", *command.split(), "--help"]
     result = subprocess.run(arguments, capture_output=True, text=True, check=True)

@@ -6,7 +6,11 @@ from pathlib import Path
 import hub_stand_in
 import pytest
 import tiny
+import tiny_images
+import torch
+from diffusers import DDPMPipeline
 from huggingface_hub import constants
+from huggingface_hub.hf_api import api as default_client
 from transformers.utils.hub import hf_api
 
 from lhts_hf.cli.main import main
@@ -20,7 +24,8 @@ def hub(monkeypatch, tmp_path):
         settings["HUGGINGFACE_CO_URL_TEMPLATE"] = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
         for name, value in {**settings, "HF_HUB_CACHE": str(tmp_path / "cache")}.items():
             monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(hf_api(), "endpoint", endpoint)
+        for client in (hf_api(), default_client):
+            monkeypatch.setattr(client, "endpoint", endpoint)
         monkeypatch.setenv("HF_TOKEN", "dummy")
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         yield server
@@ -122,3 +127,23 @@ def test_a_push_keeps_a_card_written_on_the_hub_and_drops_weights_that_would_hid
     assert {"model.safetensors", "model.safetensors.index.json"} & set(hub.repos["me/model"]) == {
         "model.safetensors.index.json"
     }
+
+
+@pytest.mark.parametrize("by_trainer", [False, True])
+def test_a_diffusion_pipeline_is_published_and_loads_by_id(hub, tmp_path, monkeypatch, by_trainer):
+    monkeypatch.chdir(tmp_path)
+    tiny_images.pipeline().save_pretrained("base")
+    settings = {"save_strategy": "steps", "save_steps": 2, "hub_model_id": "me/model", "push_to_hub": by_trainer}
+    trainer = tiny_images.trainer("out", "base", **settings)
+    trainer.train()
+    trainer.push_to_hub(license="mit") if by_trainer else publish(folder="out/checkpoint-4")
+    files = hub.repos["me/model"]
+    assert set(files) - ({"training_args.bin"} if by_trainer else set()) == {  # as in any push of a Trainer
+        *("README.md", "lhts.json", "model_index.json", "scheduler/scheduler_config.json"),
+        *("unet/config.json", "unet/diffusion_pytorch_model.safetensors"),
+    }
+    assert b"name = 'me/model'" in files["README.md"]
+    assert (b"license: mit" in files["README.md"]) == by_trainer
+    assert by_trainer or not any(str(tmp_path).encode() in content for content in files.values())
+    loaded = DDPMPipeline.from_pretrained("me/model")
+    torch.testing.assert_close(loaded.unet.state_dict(), trainer.pipeline.unet.state_dict())

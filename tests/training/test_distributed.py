@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+import tiny_images
 import torch
 from torch.testing import assert_close
 from training import two_processes
@@ -34,6 +35,12 @@ def test_quark_in_two_processes_equals_one(ranks, tmp_path):
     alone = two_processes.train_quark(tmp_path, 8)
     for results in ranks:
         assert_close(results["quark"], alone, atol=2e-4, rtol=2e-3)
+
+
+def test_diffusion_in_two_processes_equals_one(ranks, tmp_path):
+    alone = tiny_images.trained_weights(tmp_path, 8, 1)
+    for results in ranks:
+        assert_close(results["diffusion"], alone, atol=1e-5, rtol=1e-4)
 
 
 def test_an_interrupt_of_one_process_saves_and_resumes_both(ranks):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import datasets
 import tiny
+import tiny_images
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -58,7 +59,11 @@ def train(folder, case, batch_size, accumulation):
 def train_quark(folder, batch_size):
     settings = {"max_steps": 3, "exploration_steps": 2, "exploration_samples": 10, "exploration_batch_size": 3}
     settings |= {"max_new_tokens": 4, "optim": "sgd", "learning_rate": 0.1, "save_strategy": "no", "use_cpu": True}
-    trainer = QuarkTrainer(tiny.base(), QuarkTrainingArguments(str(folder), per_device_train_batch_size=batch_size, **settings), tiny.rows())
+    trainer = QuarkTrainer(
+        tiny.base(),
+        QuarkTrainingArguments(str(folder), per_device_train_batch_size=batch_size, **settings),
+        tiny.rows(),
+    )
     trainer.train()
     return dict(trainer.model.state_dict()), [sample.reward for sample in trainer._pool.samples]
 
@@ -117,6 +122,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     results = {case: train(folder / "out", case, 2, 2) for case in CASES}
     results["quark"] = train_quark(folder / "quark", 4)
+    results["diffusion"] = tiny_images.trained_weights(folder / "diffusion", 2, 2)
     results["resume"] = interrupt_and_resume(folder)
     for layout in LAYOUTS:
         results[str(layout)] = [sharded_step(folder / "out", *layout, shard) for shard in (False, True)]

@@ -1,0 +1,50 @@
+"""A finetuned pipeline's model card, written from its record."""
+
+import os
+from typing import Any
+
+from huggingface_hub import ModelCardData
+
+from ..lm.card import MARKER, PLACE, TAGS, as_text
+
+
+def render_card(record: dict[str, Any]) -> str:
+    name, run = record["base_model"], record["training"]
+    base = name if name and not os.path.isabs(name) else None
+    kind = {"library_name": "diffusers", "pipeline_tag": "unconditional-image-generation", "base_model": base}
+    metadata = {"license": "unknown", **kind, **record["metadata"]}
+    metadata["tags"] = list(dict.fromkeys([*TAGS, *metadata.get("tags", [])]))
+    clip = "no clip" if record["log_weight_clip"] is None else f"log weights clipped at {record['log_weight_clip']:g}"
+    facts = {
+        "Base model": as_text(base) if base else "A local model",
+        "Long horizon temperature": f"{record['long_horizon_temperature']:g}",
+        "Weights": f"ELBOs from {record['elbo_timesteps']} passes an image, {clip}",
+        "Moving average": f"Decay up to {record['ema_decay']:g}",
+    }
+    if run:
+        facts["Data"] = f"{run['images']:,} images, worth {run['effective_share']:.0%} of that once weighted"
+        facts["Compute"] = (
+            f"{run['steps']:,} steps, {run['images_seen']:,} images, {run['seconds'] / 60:.1f} minutes on "
+            f"{as_text(run['hardware'])}, scoring included"
+        )
+    else:
+        facts["Compute"] = "None. This model is untrained."
+    sections = [
+        f"---\n{ModelCardData(**metadata).to_yaml()}\n---\n{MARKER}",
+        f"# {as_text(f'LHTS for {base}' if base else 'An LHTS diffusion model')}",
+        "This is a stock DDPM pipeline, finetuned by Long Horizon Temperature Scaling (Shih, Sadigh and Ermon, 2023). "
+        "It aims at p(x)^(1/T) over whole images, where p is the base model.",
+        "## Use",
+        f"```python\nfrom diffusers import DDPMPipeline\n\n{PLACE}\n"
+        "pipeline = DDPMPipeline.from_pretrained(name)\n"
+        'pipeline(num_inference_steps=len(pipeline.scheduler)).images[0].save("sample.png")\n```',
+        "## Training",
+        "\n".join(["| | |", "|---|---|", *(f"| {key} | {fact} |" for key, fact in facts.items())]),
+        "## Results",
+        "This card holds no measurement. `lhts evaluate images` compares the model with pseudo-temperature.",
+        "## Limits",
+        "- The ELBO stands in for log p and the training images for p. A clip makes the model warmer than T.\n"
+        "- Likelier images are smoother and plainer, which is not the same as better.\n"
+        "- It keeps the faults and biases of its base model and its data.",
+    ]
+    return "\n\n".join(sections) + "\n"
