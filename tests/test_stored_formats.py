@@ -5,11 +5,14 @@ from pathlib import Path
 
 import pytest
 import tiny
+import tiny_images
 import torch
 from torch.testing import assert_close
 
 from lhts_hf import LHTSForCausalLM
 from lhts_hf.benchmarks.journal import Journal
+from lhts_hf.diffusion.card import render_card as render_pipeline_card
+from lhts_hf.diffusion.pipelines import read_record
 from lhts_hf.evaluation.report import html_report, terminal_report
 from lhts_hf.evaluation.results import load_results
 from lhts_hf.lm.card import render_card
@@ -53,3 +56,13 @@ def test_version_1_benchmark_results_progress_and_quark_pool():
     assert EXPECTED["benchmark"] in html_report(results)
     assert Journal(V1 / "progress.jsonl", {"seed": 0}).map(None, "abc", 2, 0) == [{"n": "a"}, {"n": "b"}, {"n": "c"}]
     assert Pool.load(V1).samples == [([5], [6, 7], -1.5), ([], [0], -0.25)]
+
+
+def test_version_1_diffusion_checkpoint_resumes_and_its_results_report(tmp_path):
+    folder = V1 / "diffusion"
+    assert "2 steps, 8 images" in render_pipeline_card(read_record(str(folder / "checkpoint-2")))
+    trainer = tiny_images.trainer(tmp_path, folder / "base", sorted((folder / "images").iterdir()))
+    trainer.train(str(folder / "checkpoint-2"))
+    assert_close(trainer.pipeline.unet.conv_out.bias, torch.tensor(EXPECTED["diffusion"]), atol=1e-4, rtol=1e-4)
+    results = load_results(folder / "elbo.json")
+    assert f"{results['bits_per_dim']:.3f} ±" in html_report(results)

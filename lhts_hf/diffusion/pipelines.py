@@ -99,13 +99,17 @@ def image_shape(pipeline: Any) -> tuple[int, int, int]:
     return pipeline.unet.config.in_channels, height, width
 
 
-def fingerprint(pipeline: Any) -> str:
-    """A hash of everything that an ELBO depends on."""
-    configs = [_settings(pipeline.unet), _settings(pipeline.scheduler)]
-    digest = hashlib.sha256(json.dumps(configs, sort_keys=True, default=str).encode())
+def weights_hash(pipeline: Any) -> str:
+    digest = hashlib.sha256()
     for _, weight in sorted(pipeline.unet.state_dict().items()):
         digest.update(weight.cpu().contiguous().flatten().view(torch.uint8).numpy())
     return digest.hexdigest()[:32]
+
+
+def fingerprint(pipeline: Any) -> str:
+    """A hash of everything that an ELBO depends on. A new release of diffusers can change it."""
+    parts = [weights_hash(pipeline), _settings(pipeline.unet), _settings(pipeline.scheduler)]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
 def read_record(name: str) -> dict[str, Any] | None:

@@ -22,7 +22,7 @@ from .arguments import LHTSDiffusionTrainingArguments
 from .card import render_card
 from .elbo import ElboCache, image_key
 from .images import load_images
-from .pipelines import INDEX_NAME, RECORD_NAME, as_pipeline, fingerprint, image_shape, save_pipeline
+from .pipelines import INDEX_NAME, RECORD_NAME, as_pipeline, image_shape, save_pipeline, weights_hash
 from .process import Process, as_pixels, predict
 
 _SETTINGS = ("long_horizon_temperature", "log_weight_clip", "ema_decay", "elbo_timesteps")
@@ -75,7 +75,7 @@ class LHTSDiffusionTrainer(DurableTrainer):
         if args.n_gpu > 1:
             raise ValueError("DataParallel is not supported. Use `accelerate launch`, or make one GPU visible.")
         self.pipeline = as_pipeline(model)
-        self._process, self._fingerprint = Process(self.pipeline.scheduler), fingerprint(self.pipeline)
+        self._process, self._base_hash = Process(self.pipeline.scheduler), weights_hash(self.pipeline)
         self._base = self.pipeline.name_or_path
         self._metadata: dict[str, Any] = find_license(self._base)
         with args.main_process_first():
@@ -178,7 +178,7 @@ class LHTSDiffusionTrainer(DurableTrainer):
 
     def _run_record(self) -> dict[str, Any]:
         images = hashlib.sha256("".join(self._keys).encode()).hexdigest()
-        settings = {**self._settings(), "model": self._fingerprint, "train_dataset": images}
+        settings = {**self._settings(), "model": self._base_hash, "train_dataset": images}
         return {"settings": settings, "images_seen": self._seen, "seconds": self._seconds_spent()}
 
     def _statistics(self) -> dict[str, Tensor]:
