@@ -1,11 +1,12 @@
 """The paper's Figure 4 for character models, and a test of its claim.
 
 The claim is that some setting of both temperatures is likelier and more diverse than myopic temperature 0.1 alone.
-The paper's setting is tried, and so is the best of the grid. Both are then measured on fresh samples.
+The paper's setting is tried, and so are the grid's best in each figure, among the cells that win on the other. All are
+then measured on fresh samples.
 """
 
 import argparse
-from itertools import product
+from itertools import permutations, product
 from pathlib import Path
 from typing import Any
 
@@ -69,9 +70,11 @@ def main() -> None:
     plot(grids, sweep, options.output)
     trials = [("p", first, Sampler(None, t)) for t in (0.1, 0.2, 0.3)]
     for name, grid in grids.items():
-        diverse = [cell for cell in cells if value(grid[cell], "distinct") > value(sweep[0.1], "distinct")]
-        best = max(diverse, key=lambda cell: value(grid[cell], "log_likelihood"))
-        trials += [(name, models[name], cell) for cell in dict.fromkeys([Sampler(0.1, 0.3), best])]
+        chosen = [Sampler(0.1, 0.3)]
+        for best, other in permutations(TITLES):
+            winners = {c: value(r, best) for c, r in grid.items() if value(r, other) > value(sweep[0.1], other)}
+            chosen += sorted(winners, key=winners.__getitem__)[-1:]
+        trials += [(name, models[name], cell) for cell in dict.fromkeys(chosen)]
     for name, model, sampler in trials:
         result = measure(model, sampler, 4 * options.samples, 1)
         figures = " | ".join(show(result[key], 3) for key in ("log_likelihood", "distinct", "entropy", "repetition_4"))

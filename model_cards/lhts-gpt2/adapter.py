@@ -43,7 +43,8 @@ _WITHOUT_EFFECT = (
 
 
 class _Current(threading.local):
-    strength: Tensor | None = None
+    def __init__(self) -> None:
+        self.strength: Tensor | None = None  # torch.compile cannot guard a class attribute that a thread then shadows
 
 
 _current = _Current()

@@ -18,7 +18,13 @@ def is_adapter_weight(name: str) -> bool:
     return ".lora_" in name
 
 
-def checksums(language_model: Any) -> list[str]:
+def base_weights(language_model: Any) -> dict[str, Any]:
+    """The state dict without any adapter, under the stock model's names."""
+    weights = language_model.state_dict().items()
+    return {key.replace(".base_layer.", "."): value for key, value in weights if not is_adapter_weight(key)}
+
+
+def checksums(language_model: Any, with_adapter: bool = False) -> list[str]:
     """Checksums of the base weights, rounded to bf16 and to fp16, so that one matches in any loaded precision.
 
     They are sums over bit patterns, which do not change when transformers renames, fuses or transposes weights.
@@ -27,7 +33,9 @@ def checksums(language_model: Any) -> list[str]:
     for dtype in (torch.bfloat16, torch.float16):
         total = squares = 0
         for name, weight in language_model.named_parameters():
-            for part in () if is_adapter_weight(name) else weight.detach().flatten().split(1 << 18):
+            for part in (
+                () if is_adapter_weight(name) and not with_adapter else weight.detach().flatten().split(1 << 18)
+            ):
                 bits = part.to(dtype).view(torch.int16).int()
                 total, squares = total + int(bits.sum()), squares + int(bits.square().sum())
         results.append(f"{total % 2**64:016x}{squares % 2**64:016x}")

@@ -3,6 +3,7 @@
 import copy
 import os
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,13 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
 
-from .base_models import ACCESS_OPTIONS, REFERENCE_FOLDER, is_adapter_weight, load_base
+from .base_models import ACCESS_OPTIONS, REFERENCE_FOLDER, base_weights, is_adapter_weight, load_base
+from .card import CARD_NAME, hub_base, render_card
 from .configuration import LHTSConfig
+from .pushing import require_token, upload
 from .staging import staged
+from .temperatures import as_temperatures
+from .tokenizers_by_name import own_tokenizer
 
 _AUTO_MAP = {"AutoConfig": "configuration.LHTSConfig", "AutoModelForCausalLM": "modeling.LHTSForCausalLM"}
 _AUTO_CLASS_OPTIONS = ("_from_auto", "_from_pipeline", "_commit_hash", "adapter_kwargs", "code_revision")
@@ -23,6 +28,12 @@ _AUTO_CLASS_OPTIONS = ("_from_auto", "_from_pipeline", "_commit_hash", "adapter_
 def is_trained_by_adapter(name: str) -> bool:
     """Whether an adapter checkpoint holds this entry of the state dict."""
     return is_adapter_weight(name) or not name.startswith("language_model.")
+
+
+def copy_code(folder: Path) -> None:
+    modeling = str(Path(__file__).with_name("modeling.py"))
+    for path in (modeling, *get_relative_import_files(modeling)):
+        shutil.copyfile(path, folder / Path(path).name)
 
 
 def _damaged(name: Any, cause: Any) -> OSError:
@@ -42,6 +53,8 @@ class LHTSPreTrainedModel(PreTrainedModel):
 
         Args:
             ref_model: the base model, loaded or by name, if it is no longer where the checkpoint says.
+            long_horizon_temperature, num_particles: the loaded model's defaults, for programs such as
+                lm-evaluation-harness that pass options only here.
         """
         name = os.fspath(pretrained_model_name_or_path)
         access = {key: kwargs[key] for key in (*ACCESS_OPTIONS, "revision", "subfolder") if kwargs.get(key)}
@@ -57,6 +70,8 @@ class LHTSPreTrainedModel(PreTrainedModel):
         config = LHTSConfig.from_dict(saved)
         for key in [key for key in kwargs if key in LHTSConfig.__annotations__ or key == "use_cache"]:
             setattr(config, key, kwargs.pop(key))
+        defaults = {key: kwargs.pop(key) for key in ("long_horizon_temperature", "num_particles") if key in kwargs}
+        as_temperatures(defaults.get("long_horizon_temperature", 1), "long_horizon_temperature", 1)
         wants_report = kwargs.pop("output_loading_info", False)
         try:
             if config.adapter is None:
@@ -70,6 +85,7 @@ class LHTSPreTrainedModel(PreTrainedModel):
         if report["missing_keys"] or report["unexpected_keys"]:
             wrong = sorted({*report["missing_keys"], *report["unexpected_keys"]})
             raise _damaged(name, f"its weights do not match its config, at {wrong[:3]}")
+        vars(model.generation_config).update(defaults)
         model._origin = {"name": os.path.abspath(name) if os.path.isdir(name) else name, **access}
         if ref_model is not None and config.base_finetuned:
             model._set_reference(load_base(config, model._origin, ref_model))
@@ -114,13 +130,44 @@ class LHTSPreTrainedModel(PreTrainedModel):
                 kwargs = {"save_original_format": False}  # one file, under the names that `_from_adapter` loads
             # Not left to `register_for_auto_class`, which would copy the file of a subclass, such as FSDP's.
             self.config.auto_map = dict(_AUTO_MAP)
-            modeling = str(Path(__file__).with_name("modeling.py"))
-            for path in (modeling, *get_relative_import_files(modeling)):
-                shutil.copyfile(path, folder / Path(path).name)
+            copy_code(folder)
             super().save_pretrained(folder, state_dict=state_dict, **kwargs)
+            (folder / CARD_NAME).write_text(render_card(self.config), encoding="utf-8")
 
     def _save_reference(self: Any, folder: Path) -> None:
         reference = self._get_reference()
-        weights = reference.state_dict().items()
-        plain = {key.replace(".base_layer.", "."): value for key, value in weights if not is_adapter_weight(key)}
-        reference.save_pretrained(folder, state_dict=plain)
+        reference.save_pretrained(folder, state_dict=base_weights(reference))
+
+    def _carry_base(self: Any, always: bool = False) -> None:
+        """From now on save p inside the checkpoint, if it is a local folder that others could not load."""
+        config, name = self.config, self.config.base_model_name_or_path
+        if name and (always or os.path.isabs(name)):
+            if config.base_finetuned:
+                self._get_reference()
+            if base := hub_base(config):
+                config.card = {**(config.card or {}), "base_model": base}
+            config.base_model_name_or_path = config.base_model_revision = None
+            config.text_config.name_or_path = base or ""
+
+    def _save_for_others(self, folder: Path, with_base: bool = False, tags: Any = None, **options: Any) -> None:
+        """Save a copy that loads on any machine. The model is left as it was."""
+        config = self.config
+        kept = {key: getattr(config, key) for key in ("base_model_name_or_path", "base_model_revision", "card")}
+        try:
+            self._carry_base(with_base)
+            if tags := [*([tags] if isinstance(tags, str) else tags or []), *(self.model_tags or [])]:
+                config.card = {**(config.card or {}), "tags": [*(config.card or {}).get("tags", []), *tags]}
+            self.save_pretrained(folder, **options)
+        finally:
+            config.update(kept)
+
+    def push_to_hub(  # type: ignore[override]
+        self: Any, repo_id: str, *, max_shard_size: int | str = "50GB", tags: Any = None, **options: Any
+    ) -> Any:
+        """Upload the model with its code, its card and any tokenizer that it knows, with the usual options."""
+        require_token(repo_id, options.get("token"))
+        with tempfile.TemporaryDirectory() as folder:
+            if (tokenizer := own_tokenizer(self)) is not None:
+                tokenizer.save_pretrained(folder)
+            self._save_for_others(Path(folder), tags=tags, max_shard_size=max_shard_size)
+            return upload(Path(folder), repo_id, **options)

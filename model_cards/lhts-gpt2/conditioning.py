@@ -26,14 +26,18 @@ class Lookahead(nn.Module):
 
     g is affine: a low-rank map of the standardised state, a constant, and a multiple of the state itself. It starts
     at zero. `calibrate` sets its units so that one learning rate suits it and the adapter, on any model.
+
+    With `linear`, a projection of the state that is 1 on average stands in for the number 1. g then has no constant,
+    and can be folded into an output layer that has no room for one.
     """
 
     mean: Tensor
     inverse_std: Tensor
     gain: Tensor
 
-    def __init__(self, width: int, rank: int) -> None:
+    def __init__(self, width: int, rank: int, linear: bool) -> None:
         super().__init__()
+        self.linear = linear
         self.down = nn.Parameter(torch.empty(rank, width, dtype=torch.float32))
         self.up = nn.Parameter(torch.empty(width, rank, dtype=torch.float32))
         self.constant = nn.Parameter(torch.empty(width, dtype=torch.float32))
@@ -59,7 +63,11 @@ class Lookahead(nn.Module):
     def forward(self, hidden: Tensor, strength: Tensor) -> Tensor:
         with torch.autocast(hidden.device.type, enabled=False):
             state = hidden.float()
-            standardised = (state - self.mean) * self.inverse_std
+            unit: Tensor | int = 1
+            if self.linear:
+                direction = self.mean * self.inverse_std**2
+                unit = (state @ direction / (self.mean @ direction).clamp(min=1e-6))[..., None]
+            standardised = (state - unit * self.mean) * self.inverse_std
             low_rank = standardised @ self.down.float().T @ self.up.float().T
-            change = self.gain * (low_rank + self.constant) + 4 * self.sharpening * state
+            change = self.gain * (low_rank + unit * self.constant) + 4 * self.sharpening * state
             return (state + strength[:, None, None] * change).to(hidden.dtype)

@@ -25,10 +25,12 @@ class LHTSConfig(PreTrainedConfig):
     base_finetuned: bool = False
     adapter: dict[str, Any] | None = None
     lookahead_rank: int = 0
+    lookahead_is_linear: bool = False
     trained_temperatures: list[float] | None = None
     horizon: int | None = None
     length_policy: str = "neutral"
     length_costs: dict[str, list[float]] | None = None
+    card: dict[str, Any] | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         if not isinstance(self.format_version, int) or self.format_version > FORMAT_VERSION:

@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer
 
 from .network import OutputHead, call_with_positions, evaluation_mode, mask_if_padded
 from .prefix import positions_of
+
+_WORTH_SHARING = 16  # tokens
 
 
 def reference_body(language_model: Any) -> Callable[..., Any]:
@@ -20,16 +23,43 @@ def reference_body(language_model: Any) -> Callable[..., Any]:
 
 
 class Decoder:
-    """The cache and the newest hidden state of a batch of left-padded rows. Equal prompts are encoded once."""
+    """The cache and the newest hidden state of a batch of left-padded rows.
+
+    Equal prompts are encoded once, and so is an opening that all have, such as a system prompt or worked examples.
+    """
+
+    cache: Any
 
     def __init__(self, body: Callable[..., Any], input_ids: Tensor, mask: Tensor, temperatures: Tensor) -> None:
         keys = torch.cat([input_ids, mask, temperatures.float().contiguous().view(torch.int32)[:, None]], 1)
         distinct, rows = keys.unique(dim=0, return_inverse=True)
         first = rows.new_empty(len(distinct)).scatter_(0, rows, torch.arange(len(rows), device=rows.device))
         self.body, self.cache = body, None
+        known = self._share_opening(input_ids[first], mask[first], temperatures[first])
         self.mask, self.temperatures = mask[first], temperatures[first]
-        self._feed(input_ids[first])
+        self._feed(input_ids[first, known:])
         self.select(rows)
+
+    def _share_opening(self, input_ids: Tensor, mask: Tensor, temperatures: Tensor) -> int:
+        """Fill the cache's first columns from one pass for each temperature, if that pays. Returns how many."""
+        settings, owners = temperatures.unique(return_inverse=True)
+        pads = (mask == 0).sum(1, keepdim=True)
+        columns = torch.arange(mask.shape[1] - int(pads.max()) - 1, device=mask.device)  # a token is left to feed
+        openings = input_ids.gather(1, pads + columns)
+        shared = int((openings == openings[0]).all(0).cumprod(0).sum())
+        if shared < _WORTH_SHARING or len(settings) == len(mask) or (mask.diff(dim=1) < 0).any():
+            return 0
+        self.mask, self.temperatures = mask.new_ones(len(settings), shared), settings
+        self._feed(openings[:1, :shared].expand(len(settings), -1))
+        if any(type(layer) is not DynamicLayer for layer in self.cache.layers):  # such as a sliding window
+            self.cache = None
+            return 0
+        places = (columns[:shared] - pads).clamp(min=0)  # each row's copy begins after its padding
+        for layer in self.cache.layers:
+            layer.keys, layer.values = (
+                part[owners[:, None], :, places].transpose(1, 2) for part in (layer.keys, layer.values)
+            )
+        return shared
 
     def _feed(self, input_ids: Tensor) -> None:
         output = self.body(
@@ -48,7 +78,7 @@ class Decoder:
 
     def select(self, rows: Tensor) -> None:
         """Keep these rows, in this order. A row may be named many times."""
-        self.cache.reorder_cache(rows)  # type: ignore[attr-defined]
+        self.cache.reorder_cache(rows)
         self.mask, self.temperatures, self.hidden = self.mask[rows], self.temperatures[rows], self.hidden[rows]
 
 

@@ -33,7 +33,7 @@ class FrozenLinear(TorchFunctionMode):
             # GPT-2's Conv1D calls addmm, with the weight transposed.
             x, weight, bias = args if func is linear else (args[1], args[2], args[0])
             is_plain = type(weight) in (Tensor, torch.nn.Parameter) and (bias is None or bias.ndim == 1)
-            if is_plain and weight.numel() >= _SMALL and x.numel():
+            if is_plain and weight.numel() >= _SMALL and x.numel() and not torch.compiler.is_compiling():
                 return self._linear(x, weight, bias, transposed=func is not linear)
         return func(*args, **(kwargs or {}))
 

@@ -126,7 +126,8 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
 
     def _add_lookahead(self, rank: int) -> None:
         weight = self.get_output_embeddings().weight
-        self.lookahead, self.config.lookahead_rank = Lookahead(weight.shape[1], rank).to(weight.device), rank
+        self.lookahead = Lookahead(weight.shape[1], rank, self.config.lookahead_is_linear).to(weight.device)
+        self.config.lookahead_rank = rank
 
     def _set_reference(self, reference: Any) -> None:
         vars(self)["_reference"] = reference  # not a submodule, so that it is never trained, wrapped or saved as q

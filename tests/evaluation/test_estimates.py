@@ -100,7 +100,7 @@ def test_the_distinct_interval_is_the_plain_jackknife():
 
 def test_excess_repetition_is_read_off_the_sweep_at_the_same_likelihood():
     def draws(tokens, log_prob):
-        return Draws([tokens] * 2, [log_prob] * 2)
+        return Draws([tokens] * 2, log_probs=[log_prob] * 2)
 
     sweep = [draws([1, 1, 1, 1], -4), draws([1, 2, 3, 4], -12), draws([1, 2, 3, 4], -40)]
     assert excess_repetition(draws([1, 1, 1, 2], -10), sweep, 2, 1)["value"] == pytest.approx(0.5 - 0.75 / 4)
