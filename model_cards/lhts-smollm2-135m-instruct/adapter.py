@@ -1,0 +1,146 @@
+"""LoRA from peft, with each row's update scaled by 1 - T.
+
+The scale is set for the length of one call, in the calling thread. Outside such a call the adapter is off, so the
+wrapped language model, called directly, is the reference p.
+"""
+
+import copy
+import json
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners import lora
+from peft.tuners.tuners_utils import check_target_module_exists
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+# The options that leave the base weights alone and keep the update a plain product of two matrices.
+_SUPPORTED = (
+    "r",
+    "lora_alpha",
+    "lora_dropout",
+    "use_rslora",
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "rank_pattern",
+    "alpha_pattern",
+    "init_lora_weights",
+)
+_WITHOUT_EFFECT = (
+    "task_type",
+    "peft_version",
+    "base_model_name_or_path",
+    "revision",
+    "inference_mode",
+    "fan_in_fan_out",
+)
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.strength: Tensor | None = None  # torch.compile cannot guard a class attribute that a thread then shadows
+
+
+_current = _Current()
+
+
+@contextmanager
+def adapter_strength(strength: Tensor | None) -> Iterator[None]:
+    """Scale the adapter by `strength`, one value per row."""
+    previous, _current.strength = _current.strength, strength
+    try:
+        yield
+    finally:
+        _current.strength = previous
+
+
+class ScaledLoraLinear(lora.Linear):
+    lora_A: Any
+    lora_B: Any
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result = self.base_layer(x, *args, **kwargs)
+        strength = _current.strength
+        if strength is None or self.disable_adapters:
+            return result
+        down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
+        dropped = self.lora_dropout["default"](x) if self.training else x
+        low = nn.functional.linear(self._cast_for(dropped, down), down)
+        scale = (strength.to(low.device) * self.scaling["default"]).to(low.dtype)
+        low = (low.view(len(strength), -1) * scale[:, None]).view_as(low)  # some models flatten rows and columns
+        return result + nn.functional.linear(low, up).to(result.dtype)
+
+    @staticmethod
+    def _cast_for(x: Tensor, weight: Tensor) -> Tensor:
+        return x if torch.is_autocast_enabled(x.device.type) else x.to(weight.dtype)
+
+    def merge(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError("An LHTS adapter is scaled by 1 - T on every call, so peft cannot merge it. Keep it unmerged.")
+
+
+def adapter_settings(peft_config: Any) -> dict[str, Any]:
+    """The part of a peft config that a checkpoint stores. Refuses what would make adapter-off differ from p."""
+    if type(peft_config) is not LoraConfig:
+        raise ValueError(f"`peft_config` must be a peft LoraConfig, not {type(peft_config).__name__}.")
+    given, defaults = peft_config.to_dict(), LoraConfig().to_dict()
+    refused = [k for k, v in given.items() if k not in _SUPPORTED + _WITHOUT_EFFECT and v != defaults.get(k)]
+    if given["init_lora_weights"] not in (True, False, "gaussian", "orthogonal"):
+        refused.append("init_lora_weights")
+    if refused:
+        options = ", ".join(f"`{name}={given[name]!r}`" for name in refused)
+        raise ValueError(
+            f"LoraConfig with {options} is not supported: the adapter must be plain LoRA that leaves the base model, "
+            "which is the reference, unchanged. Remove that option, or train all weights with no `peft_config`."
+        )
+    return json.loads(json.dumps({name: given[name] for name in _SUPPORTED}, default=sorted))
+
+
+def inject_adapter(language_model: Any, settings: dict[str, Any]) -> None:
+    """Add float32 LoRA weights to `language_model` and freeze the rest of it."""
+    transposed = any(isinstance(module, Conv1D) for module in language_model.modules())
+    config = LoraConfig(**copy.deepcopy(settings), fan_in_fan_out=transposed)
+    ends = (language_model.get_input_embeddings(), language_model.get_output_embeddings())
+    for name, module in language_model.named_modules():
+        is_linear = isinstance(module, nn.Linear | Conv1D) and module not in ends
+        if config.target_modules and not is_linear and check_target_module_exists(config, name):
+            raise ValueError(
+                f"LoRA on `{name}` is not supported. Give `target_modules` only linear layers inside the blocks, "
+                'or "all-linear".'
+            )
+    inject_adapter_in_model(config, language_model)
+    for module in language_model.modules():
+        if isinstance(module, lora.LoraLayer):
+            if type(module) is not lora.Linear:
+                raise ValueError(f"LoRA on {type(module).__name__} layers is not supported. Target plain linear ones.")
+            module.__class__ = ScaledLoraLinear
+            module.lora_A.float()
+            module.lora_B.float()
+
+
+class _Recompute:
+    """Activation checkpointing that reruns a layer at the strength of its first run."""
+
+    def __init__(self, checkpoint: Callable[..., Any]) -> None:
+        self.checkpoint = checkpoint
+
+    def __call__(self, layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        strength = _current.strength
+
+        def run(*inputs: Any, **options: Any) -> Any:
+            with adapter_strength(strength):
+                return layer(*inputs, **options)
+
+        return self.checkpoint(run, *args, **kwargs)
+
+
+def keep_strength_in_recomputation(language_model: nn.Module) -> None:
+    for module in language_model.modules():
+        checkpoint = vars(module).get("_gradient_checkpointing_func")
+        if checkpoint is not None and not isinstance(checkpoint, _Recompute):
+            vars(module)["_gradient_checkpointing_func"] = _Recompute(checkpoint)

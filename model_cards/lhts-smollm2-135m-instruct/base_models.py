@@ -1,0 +1,145 @@
+"""Loading the reference model p, and making sure that it is the one a checkpoint means."""
+
+import copy
+import os
+from typing import Any
+
+import torch
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.utils.hub import resolve_revision
+
+REFERENCE_FOLDER = "reference"
+ACCESS_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
+
+
+def is_adapter_weight(name: str) -> bool:
+    return ".lora_" in name
+
+
+def base_weights(language_model: Any) -> dict[str, Any]:
+    """The state dict without any adapter, under the stock model's names."""
+    weights = language_model.state_dict().items()
+    return {key.replace(".base_layer.", "."): value for key, value in weights if not is_adapter_weight(key)}
+
+
+def checksums(language_model: Any, with_adapter: bool = False) -> list[str]:
+    """Checksums of the base weights, rounded to bf16 and to fp16, so that one matches in any loaded precision.
+
+    They are sums over bit patterns, which do not change when transformers renames, fuses or transposes weights.
+    """
+    results = []
+    for dtype in (torch.bfloat16, torch.float16):
+        total = squares = 0
+        for name, weight in language_model.named_parameters():
+            for part in (
+                () if is_adapter_weight(name) and not with_adapter else weight.detach().flatten().split(1 << 18)
+            ):
+                bits = part.to(dtype).view(torch.int16).int()
+                total, squares = total + int(bits.sum()), squares + int(bits.square().sum())
+        results.append(f"{total % 2**64:016x}{squares % 2**64:016x}")
+    return results
+
+
+def _can_compare(language_model: Any) -> bool:
+    offloaded = any(weight.device.type == "meta" for weight in language_model.parameters())
+    return not (offloaded or getattr(language_model, "is_quantized", False))
+
+
+def check_is_base(language_model: Any, config: Any, description: str) -> None:
+    expected = config.base_model_checksums
+    if expected and _can_compare(language_model) and not set(checksums(language_model)) & set(expected):
+        raise ValueError(
+            f"Wrong base model: the weights of {description} are not those that this checkpoint was trained from. "
+            "Pass the original model, or its folder, as `ref_model=`."
+        )
+
+
+def load_causal_lm(name: str, **kwargs: Any) -> tuple[Any, str, str | None]:
+    """A stock model from safetensors, with the name and revision that find it again."""
+    access = {key: kwargs[key] for key in ("token", "local_files_only", "cache_dir") if key in kwargs}
+    revision = resolve_revision(name, kwargs.pop("revision", None), **access)
+    if revision is not None:
+        kwargs["revision"] = revision
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        name, **{"use_safetensors": True, **kwargs, "output_loading_info": True}
+    )
+    model, report = loaded
+    if report["missing_keys"]:
+        raise ValueError(
+            f"{name} lacks weights for {sorted(report['missing_keys'])[:3]}, which would be random. "
+            "Give a complete causal language model."
+        )
+    if os.path.isdir(name):
+        return model, os.path.abspath(os.path.join(name, kwargs.get("subfolder", ""))), None
+    return model, name, getattr(revision, "resolved", revision)
+
+
+def as_plain_model(model: Any) -> Any:
+    """A loaded model as a plain causal LM. A peft model gives a merged copy, so that p includes its adapter."""
+    model = getattr(model, "_orig_mod", model)  # undo torch.compile
+    if isinstance(model, PeftModel):
+        if model.active_peft_config.is_prompt_learning:
+            raise ValueError("A peft prompt-learning model cannot be a base model, as its adapter cannot be merged.")
+        model = copy.deepcopy(model).merge_and_unload().requires_grad_()
+    if not isinstance(model, PreTrainedModel) or model.config.is_encoder_decoder or not model.can_generate():
+        raise ValueError(
+            f"The base model must be a causal language model, not {type(model).__name__}. "
+            "Load it with AutoModelForCausalLM."
+        )
+    if model.config.model_type == "lhts":
+        raise ValueError("This is already an LHTS model. Use it as it is, or load it with `from_pretrained`.")
+    if any(isinstance(module, BaseTunerLayer) for module in model.modules()):
+        raise ValueError(
+            "This model has adapter layers inside it. Load the base model afresh, or give a `peft.PeftModel` "
+            "(from `AutoPeftModelForCausalLM`), whose adapter is then merged into a copy."
+        )
+    return model
+
+
+def load_base(config: Any, origin: dict[str, Any], ref_model: Any = None, /, **kwargs: Any) -> Any:
+    """The p of a checkpoint: `ref_model` if given, else the named model, else the copy saved beside it.
+
+    `origin` holds the checkpoint's `name`, `revision` and `subfolder`, and the options for reaching the Hub.
+    """
+    if ref_model is not None and not isinstance(ref_model, str | os.PathLike):
+        model = as_plain_model(ref_model)
+        check_is_base(model, config, "`ref_model`")
+        return model
+    kwargs.update({key: origin[key] for key in ACCESS_OPTIONS if key in origin})
+    if ref_model is not None:
+        name = os.fspath(ref_model)
+    elif config.base_model_name_or_path is not None:
+        name, kwargs["revision"] = config.base_model_name_or_path, config.base_model_revision
+    else:
+        name, kwargs["revision"] = origin["name"], origin.get("revision")
+        kwargs["subfolder"] = os.path.join(origin.get("subfolder") or "", REFERENCE_FOLDER)
+        if config.base_finetuned:  # this p has its own config, and may be another kind of model than q
+            kwargs.pop("config", None)
+    try:
+        model = load_causal_lm(name, **kwargs)[0]
+    except (OSError, RuntimeError) as error:
+        raise OSError(
+            f"Could not load this checkpoint's base model from {os.path.join(name, kwargs.get('subfolder', ''))}: "
+            f"{error}\nIf it has moved, pass it to `from_pretrained` as `ref_model=`."
+        ) from error
+    check_is_base(model, config, name)
+    return model
+
+
+def pin_base(config: Any, language_model: Any) -> None:
+    """Record `language_model` as p. Its name is kept only if loading that name gives the very same weights."""
+    own, name = checksums(language_model), config.base_model_name_or_path
+    revision, config.base_model_checksums = config.base_model_revision, own
+    config.base_model_name_or_path = config.base_model_revision = None
+    if not name:
+        return
+    try:
+        named, name, revision = load_causal_lm(name, revision=revision, trust_remote_code=False)
+    except (OSError, ValueError, RuntimeError):
+        return
+    found = checksums(named)
+    exact = {torch.bfloat16: slice(0, 1), torch.float16: slice(1, 2)}.get(language_model.dtype, slice(0, 2))
+    if found[exact] == own[exact]:
+        config.base_model_name_or_path, config.base_model_revision, config.base_model_checksums = name, revision, found

@@ -1,0 +1,186 @@
+"""A checkpoint's model card, written from its config."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import EvalResult, ModelCard, ModelCardData
+from transformers.utils import cached_file
+
+CARD_NAME = "README.md"
+# The metadata in `config.card`, which stays true after more training.
+LASTING = ("license", "license_name", "license_link", "tags", "language", "datasets", "base_model")
+MARKER = "<!-- lhts_hf rewrites this card on every save. Delete this line to keep your own edits. -->"
+PLACE = 'name = "."  # this folder'
+TAGS = ("lhts", "long-horizon-temperature-scaling")
+FIGURES = {  # the title and the digits of each
+    "elbo": ("ELBO", 2),
+    "gain": ("gain", 2),
+    "log_likelihood": ("log p/token", 2),
+    "repetition_1": ("rep-1", 3),
+    "repetition_4": ("rep-4", 3),
+    "length": ("length", 1),
+    "stopped": ("stopped", 2),
+}
+_SOURCES = {
+    "corpus": "a corpus",
+    "reference": "samples of the base model",
+    "myopic": "myopic samples",
+}
+
+
+def is_own_writing(path: Path) -> bool:
+    """Whether this is a README that a person wrote, or took over."""
+    return path.is_file() and MARKER.encode() not in path.read_bytes()
+
+
+def find_license(name: str | None) -> dict[str, str]:
+    """The licence fields on a model's card. Empty if it has none, or cannot be reached."""
+    try:
+        data = ModelCard.load(Path(str(cached_file(name, CARD_NAME)))).data.to_dict() if name else {}
+    except (OSError, ValueError, yaml.YAMLError):
+        return {}
+    return {key: value for key, value in data.items() if key.startswith("license") and key in LASTING}
+
+
+def as_text(value: Any) -> str:
+    """Markdown that shows `value` as it is, on one line."""
+    return re.sub(r"([\\`*_\[\]<>|#&~!$])", r"\\\1", " ".join(str(value).split()))
+
+
+def show(estimate: Any, digits: int = 2) -> str:
+    """A value and the half-width of its interval."""
+    if estimate is None:
+        return "n/a"
+    return f"{estimate['value']:.{digits}f} ± {estimate['high'] - estimate['value']:.{digits}f}"
+
+
+def hub_base(config: Any) -> str | None:
+    """The base model's id, unless it is a local folder or has no name."""
+    name = config.base_model_name_or_path
+    return name if name and not os.path.isabs(name) else (config.card or {}).get("base_model")
+
+
+def _with_metadata(config: Any, text: str, **metadata: Any) -> str:
+    """A whole card: the Hub's metadata for this checkpoint, and then `text`."""
+    lasting = {key: value for key, value in (config.card or {}).items() if key in LASTING}
+    lasting["tags"] = list(dict.fromkeys([*TAGS, *lasting.get("tags", [])]))
+    kind = {"library_name": "transformers", "pipeline_tag": "text-generation", "base_model": hub_base(config)}
+    data = ModelCardData(**{"license": "unknown", **kind, **lasting, **metadata})
+    return f"---\n{data.to_yaml()}\n---\n{MARKER}\n\n{text}\n"
+
+
+def name_repository(card: bytes, repo_id: str) -> bytes:
+    """Have the card's snippet load from the Hub, and not from the folder that it is run in."""
+    return card.replace(PLACE.encode(), f"name = {repo_id!r}".encode())
+
+
+def _usage(config: Any, folded_temperature: float | None) -> list[str]:
+    low, high = config.trained_temperatures or (1, 1)
+    text = "It needs transformers and peft. Add `num_particles=8` to come closer to the target, at more cost."
+    options, arguments = ", trust_remote_code=True", f"long_horizon_temperature={min(max(0.8, low), high):g}"
+    if folded_temperature is not None:
+        text = (
+            f"This is a stock model, fixed at T = {folded_temperature:g}. Every input must begin with its BOS token, "
+            "which the tokenizer adds. Sample at temperature 1, with no top-k or top-p."
+        )
+        options, arguments = "", "temperature=1.0"
+    prompt = '"the best way to"'
+    if (config.card or {}).get("chat"):
+        prompt = '[{"role": "user", "content": "Name a colour."}]'
+    code = [
+        "from transformers import pipeline\n",
+        PLACE,
+        f'generate = pipeline("text-generation", name{options})',
+        f"prompt = {prompt}",
+        f'print(generate(prompt, {arguments}, max_new_tokens=20)[0]["generated_text"])',
+    ]
+    return [text, "\n".join(["```python", *code, "```"])]
+
+
+def _training(config: Any) -> str:
+    base, run = hub_base(config), (config.card or {}).get("training")
+    revision = f" at revision {as_text(config.base_model_revision)}" if config.base_model_revision else ""
+    local = "A local folder, named in config.json" if config.base_model_name_or_path else "Saved with this model"
+    facts = {"Base model": as_text(base) + revision if base else local}
+    if config.trained_temperatures is None:
+        facts["Trained range"] = "None. This model is untrained, and so only myopic."
+    else:
+        facts["Trained weights"] = f"LoRA of rank {config.adapter['r']}" if config.adapter else "All"
+        facts["Trained range"] = "T from {:g} to {:g}".format(*config.trained_temperatures)
+        facts["Horizon"] = f"{config.horizon} tokens"
+    facts["Length policy"] = as_text(config.length_policy)
+    if run:
+        loops = f", with no bonus for repeated {run['neutral_repeats']}-grams" if run["neutral_repeats"] else ""
+        facts["Loss"] = f"The {run['estimator'].replace('_', ' ')} estimator on {_SOURCES[run['sample_source']]}{loops}"
+        facts["Compute"] = (
+            f"{run['steps']:,} steps, {run['tokens']:,} tokens, {run['seconds'] / 60:.1f} minutes on "
+            f"{as_text(run['hardware'])}, sampling included"
+        )
+    return "\n".join(["| | |", "|---|---|", *(f"| {name} | {fact} |" for name, fact in facts.items())])
+
+
+def _results(card: dict[str, Any]) -> str:
+    parts = []
+    if results := card.get("results"):
+        lines = [f"| T | sampler | {' | '.join(title for title, _ in FIGURES.values())} |", "|---" * 9 + "|"]
+        for row in results["rows"]:
+            figures = " | ".join(show(row[key], digits) for key, (_, digits) in FIGURES.items())
+            lines.append(f"| {row['long_horizon_temperature']:g} | {as_text(row['name'])} | {figures} |")
+        parts += [
+            as_text(results["setting"]),
+            "\n".join(lines),
+            "The tempered ELBO rises as a sampler nears p^(1/T). Gain is in nats an output, over the best myopic "
+            "temperature that was tried. rep-n is the share of repeated n-grams, and stopped is the share of outputs "
+            "that reached an end token. Intervals are 95%, over prompts.",
+        ]
+    elif watched := card.get("watched"):
+        parts.append(
+            f"At T = {watched['long_horizon_temperature']:g}, these weights gained {show(watched['gain'])} nats of "
+            f"tempered ELBO over myopic sampling at the same T (95% interval, {watched['num_prompts']} prompts, up to "
+            f"{watched['max_new_tokens']} tokens). That baseline is not tuned."
+        )
+    if not results:
+        parts.append("Not yet compared with tuned myopic temperature. `lhts evaluate --write_card` adds that here.")
+    return "\n\n".join([*parts, *filter(None, [card.get("notes")])])
+
+
+def _model_index(results: dict[str, Any] | None) -> list[EvalResult] | None:
+    found = [
+        EvalResult(
+            task_type="text-generation",
+            dataset_type="custom",
+            dataset_name=results["prompts"],
+            metric_type="tempered_elbo_gain",
+            metric_name=f"Nats over tuned myopic temperature at T = {row['long_horizon_temperature']:g}",
+            metric_value=round(row["gain"]["value"], 3),
+        )
+        for row in (results["rows"] if results else [])
+        if results and row["name"] == "model" and row["gain"]
+    ]
+    return found or None
+
+
+def render_card(config: Any, folded_temperature: float | None = None) -> str:
+    """The card of a checkpoint, or of the stock model that one of its temperatures was folded into."""
+    card, base = config.card or {}, hub_base(config)
+    title = f"LHTS for {base}" if base else "An LHTS model"
+    sections = [
+        f"# {as_text(title)}",
+        "Ordinary temperature sharpens one token at a time. This model uses Long Horizon Temperature Scaling (Shih, "
+        "Sadigh and Ermon, 2023): it aims at p(x)^(1/T) over the whole output, where p is the base model.",
+        "## Use",
+        *_usage(config, folded_temperature),
+        "## Training",
+        _training(config),
+        "## Results",
+        _results(card),
+        "## Limits",
+        "- It only approximates the target, and is not trained for T outside its range.\n"
+        "- The target favours repetition and early stops. Being closer to it is not shown to make text better.\n"
+        "- It keeps the faults and biases of its base model.",
+    ]
+    index = _model_index(card.get("results"))
+    return _with_metadata(config, "\n\n".join(sections), model_name=title if index else None, eval_results=index)

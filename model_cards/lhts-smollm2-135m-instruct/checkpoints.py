@@ -1,0 +1,173 @@
+"""Saving and loading full and adapter checkpoints. docs/checkpoints.md describes the format."""
+
+import copy
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_relative_import_files
+from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
+
+from .base_models import ACCESS_OPTIONS, REFERENCE_FOLDER, base_weights, is_adapter_weight, load_base
+from .card import CARD_NAME, hub_base, render_card
+from .configuration import LHTSConfig
+from .pushing import require_token, upload
+from .staging import staged
+from .temperatures import as_temperatures
+from .tokenizers_by_name import own_tokenizer
+
+_AUTO_MAP = {"AutoConfig": "configuration.LHTSConfig", "AutoModelForCausalLM": "modeling.LHTSForCausalLM"}
+_AUTO_CLASS_OPTIONS = ("_from_auto", "_from_pipeline", "_commit_hash", "adapter_kwargs", "code_revision")
+
+
+def is_trained_by_adapter(name: str) -> bool:
+    """Whether an adapter checkpoint holds this entry of the state dict."""
+    return is_adapter_weight(name) or not name.startswith("language_model.")
+
+
+def copy_code(folder: Path) -> None:
+    modeling = str(Path(__file__).with_name("modeling.py"))
+    for path in (modeling, *get_relative_import_files(modeling)):
+        shutil.copyfile(path, folder / Path(path).name)
+
+
+def _damaged(name: Any, cause: Any) -> OSError:
+    return OSError(f"The checkpoint {name} is damaged or incomplete: {cause}. Restore it, or use an earlier one.")
+
+
+class LHTSPreTrainedModel(PreTrainedModel):
+    config_class = LHTSConfig
+    config: Any
+    language_model: Any
+
+    @classmethod
+    def from_pretrained(  # type: ignore[override]
+        cls, pretrained_model_name_or_path: str | os.PathLike[str], *, ref_model: Any = None, **kwargs: Any
+    ) -> Any:
+        """Load a full or an adapter checkpoint from a folder or the Hub, with the usual options.
+
+        Args:
+            ref_model: the base model, loaded or by name, if it is no longer where the checkpoint says.
+            long_horizon_temperature, num_particles: the loaded model's defaults, for programs such as
+                lm-evaluation-harness that pass options only here.
+        """
+        name = os.fspath(pretrained_model_name_or_path)
+        access = {key: kwargs[key] for key in (*ACCESS_OPTIONS, "revision", "subfolder") if kwargs.get(key)}
+        config = kwargs.pop("config", None)
+        if isinstance(config, PreTrainedConfig):  # perhaps an instance of another copy of this code
+            saved = config.to_dict()
+        else:
+            saved = LHTSConfig.get_config_dict(config or name, **access)[0]
+        if saved.get("model_type") != LHTSConfig.model_type:
+            raise ValueError(
+                f"{name} is not an LHTS checkpoint. To wrap a stock model, use `LHTSForCausalLM.from_base`."
+            )
+        config = LHTSConfig.from_dict(saved)
+        for key in [key for key in kwargs if key in LHTSConfig.__annotations__ or key == "use_cache"]:
+            setattr(config, key, kwargs.pop(key))
+        defaults = {key: kwargs.pop(key) for key in ("long_horizon_temperature", "num_particles") if key in kwargs}
+        as_temperatures(defaults.get("long_horizon_temperature", 1), "long_horizon_temperature", 1)
+        wants_report = kwargs.pop("output_loading_info", False)
+        try:
+            if config.adapter is None:
+                kwargs.update(config=config, output_loading_info=True, use_safetensors=True)
+                loaded: Any = super().from_pretrained(name, **kwargs)
+                model, report = loaded
+            else:
+                model, report = cls._from_adapter(name, config, access, ref_model, kwargs)
+        except SafetensorError as error:
+            raise _damaged(name, error) from error
+        if report["missing_keys"] or report["unexpected_keys"]:
+            wrong = sorted({*report["missing_keys"], *report["unexpected_keys"]})
+            raise _damaged(name, f"its weights do not match its config, at {wrong[:3]}")
+        vars(model.generation_config).update(defaults)
+        model._origin = {"name": os.path.abspath(name) if os.path.isdir(name) else name, **access}
+        if ref_model is not None and config.base_finetuned:
+            model._set_reference(load_base(config, model._origin, ref_model))
+        return (model, report) if wants_report else model
+
+    @classmethod
+    def _from_adapter(
+        cls: Any, name: str, config: Any, access: dict[str, Any], ref_model: Any, kwargs: dict[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
+        weights = load_file(str(cached_file(name, SAFE_WEIGHTS_NAME, **access)))
+        generation_config = kwargs.pop("generation_config", None) or GenerationConfig.from_pretrained(name, **access)
+        own = (*ACCESS_OPTIONS, *_AUTO_CLASS_OPTIONS, "revision", "subfolder")
+        options = {key: value for key, value in kwargs.items() if key not in own}
+        base = load_base(config, {"name": name, **access}, ref_model, config=config.text_config, **options)
+        config.text_config, config.name_or_path = base.config, name
+        config._attn_implementation = base.config._attn_implementation
+        model = cls(config, copy.deepcopy(base) if base is ref_model else base)
+        model.generation_config = generation_config
+        result = model.load_state_dict(weights, strict=False)
+        missing = [key for key in result.missing_keys if is_trained_by_adapter(key)]
+        return model.eval(), {"missing_keys": missing, "unexpected_keys": result.unexpected_keys}
+
+    def save_pretrained(  # type: ignore[override]
+        self,
+        save_directory: str | os.PathLike[str],
+        is_main_process: bool = True,
+        state_dict: dict[str, Any] | None = None,
+        push_to_hub: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Save the model with its code. If p has no name, a copy of it is saved too."""
+        if push_to_hub:
+            raise ValueError("`save_pretrained(push_to_hub=True)` is not supported. Call `model.push_to_hub`.")
+        if not is_main_process:
+            return
+        state_dict = dict(self.state_dict() if state_dict is None else state_dict)
+        with staged(save_directory) as folder:
+            if self.config.base_model_name_or_path is None and (self.config.adapter or self.config.base_finetuned):
+                self._save_reference(folder / REFERENCE_FOLDER)
+            if self.config.adapter is not None:
+                state_dict = {key: value for key, value in state_dict.items() if is_trained_by_adapter(key)}
+                kwargs = {"save_original_format": False}  # one file, under the names that `_from_adapter` loads
+            # Not left to `register_for_auto_class`, which would copy the file of a subclass, such as FSDP's.
+            self.config.auto_map = dict(_AUTO_MAP)
+            copy_code(folder)
+            super().save_pretrained(folder, state_dict=state_dict, **kwargs)
+            (folder / CARD_NAME).write_text(render_card(self.config), encoding="utf-8")
+
+    def _save_reference(self: Any, folder: Path) -> None:
+        reference = self._get_reference()
+        reference.save_pretrained(folder, state_dict=base_weights(reference))
+
+    def _carry_base(self: Any, always: bool = False) -> None:
+        """From now on save p inside the checkpoint, if it is a local folder that others could not load."""
+        config, name = self.config, self.config.base_model_name_or_path
+        if name and (always or os.path.isabs(name)):
+            if config.base_finetuned:
+                self._get_reference()
+            if base := hub_base(config):
+                config.card = {**(config.card or {}), "base_model": base}
+            config.base_model_name_or_path = config.base_model_revision = None
+            config.text_config.name_or_path = base or ""
+
+    def _save_for_others(self, folder: Path, with_base: bool = False, tags: Any = None, **options: Any) -> None:
+        """Save a copy that loads on any machine. The model is left as it was."""
+        config = self.config
+        kept = {key: getattr(config, key) for key in ("base_model_name_or_path", "base_model_revision", "card")}
+        try:
+            self._carry_base(with_base)
+            if tags := [*([tags] if isinstance(tags, str) else tags or []), *(self.model_tags or [])]:
+                config.card = {**(config.card or {}), "tags": [*(config.card or {}).get("tags", []), *tags]}
+            self.save_pretrained(folder, **options)
+        finally:
+            config.update(kept)
+
+    def push_to_hub(  # type: ignore[override]
+        self: Any, repo_id: str, *, max_shard_size: int | str = "50GB", tags: Any = None, **options: Any
+    ) -> Any:
+        """Upload the model with its code, its card and any tokenizer that it knows, with the usual options."""
+        require_token(repo_id, options.get("token"))
+        with tempfile.TemporaryDirectory() as folder:
+            if (tokenizer := own_tokenizer(self)) is not None:
+                tokenizer.save_pretrained(folder)
+            self._save_for_others(Path(folder), tags=tags, max_shard_size=max_shard_size)
+            return upload(Path(folder), repo_id, **options)

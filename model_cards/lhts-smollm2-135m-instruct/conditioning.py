@@ -1,0 +1,73 @@
+"""The small learned parts through which T enters. Each is scaled by 1 - T, so that it does nothing at T = 1."""
+
+import torch
+from torch import Tensor, nn
+from transformers import initialization as init
+
+
+class TemperaturePrefix(nn.Module):
+    """Adds (1 - T) * v to the start token's embedding."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.vector = nn.Parameter(torch.zeros(width, dtype=torch.float32))
+
+    def reset_parameters(self) -> None:
+        init.zeros_(self.vector)
+
+    def forward(self, embeddings: Tensor, is_prefix: Tensor, strength: Tensor) -> Tensor:
+        """`embeddings` is (rows, length, width), `is_prefix` (rows, length), and `strength` is 1 - T, (rows,)."""
+        offset = strength[:, None, None] * self.vector.float()
+        return torch.where(is_prefix[..., None], (embeddings + offset).to(embeddings.dtype), embeddings)
+
+
+class Lookahead(nn.Module):
+    """Adds (1 - T) * g(hidden state) before the output layer.
+
+    g is affine: a low-rank map of the standardised state, a constant, and a multiple of the state itself. It starts
+    at zero. `calibrate` sets its units so that one learning rate suits it and the adapter, on any model.
+
+    With `linear`, a projection of the state that is 1 on average stands in for the number 1. g then has no constant,
+    and can be folded into an output layer that has no room for one.
+    """
+
+    mean: Tensor
+    inverse_std: Tensor
+    gain: Tensor
+
+    def __init__(self, width: int, rank: int, linear: bool) -> None:
+        super().__init__()
+        self.linear = linear
+        self.down = nn.Parameter(torch.empty(rank, width, dtype=torch.float32))
+        self.up = nn.Parameter(torch.empty(width, rank, dtype=torch.float32))
+        self.constant = nn.Parameter(torch.empty(width, dtype=torch.float32))
+        self.sharpening = nn.Parameter(torch.empty(1, dtype=torch.float32))
+        for name, size in (("mean", width), ("inverse_std", width), ("gain", 1)):
+            self.register_buffer(name, torch.empty(size, dtype=torch.float32))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for tensor in (self.down, self.constant, self.sharpening, self.mean):
+            init.zeros_(tensor)
+        for tensor in (self.inverse_std, self.gain):
+            init.ones_(tensor)
+        bound = len(self.up) ** -0.5
+        init.uniform_(self.up, -bound, bound)
+
+    @torch.no_grad()
+    def calibrate(self, mean: Tensor, std: Tensor, output_weight: Tensor) -> None:
+        self.mean.copy_(mean)
+        self.inverse_std.copy_(1 / (std + 0.05 * std.mean()).clamp(min=1e-6))
+        self.gain.fill_(0.2 / output_weight.float().var(0).mean().sqrt())
+
+    def forward(self, hidden: Tensor, strength: Tensor) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            state = hidden.float()
+            unit: Tensor | int = 1
+            if self.linear:
+                direction = self.mean * self.inverse_std**2
+                unit = (state @ direction / (self.mean @ direction).clamp(min=1e-6))[..., None]
+            standardised = (state - unit * self.mean) * self.inverse_std
+            low_rank = standardised @ self.down.float().T @ self.up.float().T
+            change = self.gain * (low_rank + unit * self.constant) + 4 * self.sharpening * state
+            return (state + strength[:, None, None] * change).to(hidden.dtype)

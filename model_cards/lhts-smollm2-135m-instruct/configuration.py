@@ -1,0 +1,53 @@
+"""The settings saved with a checkpoint."""
+
+from typing import Any, ClassVar
+
+from transformers import AutoConfig, PreTrainedConfig
+
+FORMAT_VERSION = 1
+
+
+class LHTSConfig(PreTrainedConfig):
+    """See docs/checkpoints.md for the meaning of each field."""
+
+    model_type = "lhts"
+    sub_configs: ClassVar[dict[str, Any]] = {"text_config": AutoConfig}
+    keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache"]
+    has_no_defaults_at_init = True
+
+    format_version: int = FORMAT_VERSION
+    text_config: Any = None
+    start_token_id: int = 0
+    myopic_skip: bool = True
+    base_model_name_or_path: str | None = None
+    base_model_revision: str | None = None
+    base_model_checksums: list[str] | None = None
+    base_finetuned: bool = False
+    adapter: dict[str, Any] | None = None
+    lookahead_rank: int = 0
+    lookahead_is_linear: bool = False
+    trained_temperatures: list[float] | None = None
+    horizon: int | None = None
+    length_policy: str = "neutral"
+    length_costs: dict[str, list[float]] | None = None
+    card: dict[str, Any] | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if not isinstance(self.format_version, int) or self.format_version > FORMAT_VERSION:
+            raise ValueError(
+                f"This checkpoint has format version {self.format_version!r}, and this lhts_hf reads up to "
+                f"{FORMAT_VERSION}. Upgrade lhts_hf."
+            )
+        if isinstance(self.text_config, dict):
+            self.text_config = AutoConfig.for_model(**self.text_config)
+        # The parent hands this setting down to `text_config`, which may belong to a live model.
+        kwargs.setdefault("attn_implementation", getattr(self.text_config, "_attn_implementation", None))
+        kwargs.setdefault("experts_implementation", getattr(self.text_config, "_experts_implementation", None))
+        super().__post_init__(**kwargs)
+
+    @property
+    def context_length(self) -> int | None:
+        """How many positions the base model has, the prefix's included. None if it has no limit."""
+        config = self.text_config.get_text_config()
+        limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+        return limit if limit and limit > 0 else None

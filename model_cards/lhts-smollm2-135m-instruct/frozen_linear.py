@@ -1,0 +1,56 @@
+"""Faster products with weights that do not change, for passes that need no gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+from torch.overrides import TorchFunctionMode
+
+_SMALL = 1 << 16  # weights with fewer entries gain nothing
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+class FrozenLinear(TorchFunctionMode):
+    """Inside this context, in this thread, linear layers run in two faster ways. The model is not touched.
+
+    - Under autocast each weight is cast once and kept here. Autocast alone recasts frozen weights at every token.
+    - On a CPU the product goes to oneDNN. For a few rows, torch's default float32 kernel costs about three times as
+      much as for one row, while oneDNN costs little more.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._cast: dict[Tensor, tuple[Tensor, Tensor | None]] = {}
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (func is linear or func is torch.addmm) and not kwargs and len(args) == 3 and not torch.is_grad_enabled():
+            # GPT-2's Conv1D calls addmm, with the weight transposed.
+            x, weight, bias = args if func is linear else (args[1], args[2], args[0])
+            is_plain = type(weight) in (Tensor, torch.nn.Parameter) and (bias is None or bias.ndim == 1)
+            if is_plain and weight.numel() >= _SMALL and x.numel() and not torch.compiler.is_compiling():
+                return self._linear(x, weight, bias, transposed=func is not linear)
+        return func(*args, **(kwargs or {}))
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+        lowered = autocast_dtype(x.device)
+        dtype, matrix = lowered or weight.dtype, weight.T if transposed else weight
+        onednn = x.is_cpu and _HAS_ONEDNN and torch.backends.mkldnn.enabled and _onednn_takes(dtype)
+        if lowered:
+            if weight not in self._cast:
+                matrix = matrix.to(dtype).contiguous()
+                packed = torch.ops.mkldnn._reorder_linear_weight(matrix) if onednn else matrix
+                self._cast[weight] = packed, None if bias is None else bias.to(dtype)
+            x, (matrix, bias) = x.to(dtype), self._cast[weight]
+        if onednn:
+            return torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
+        return linear(x, matrix, bias)
+
+
+def _onednn_takes(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())

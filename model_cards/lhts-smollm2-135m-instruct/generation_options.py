@@ -1,0 +1,99 @@
+"""Which options of `generate` work with a temperature prefix and with particles."""
+
+import warnings
+from numbers import Integral
+from typing import Any
+
+from torch import Tensor
+
+# Each option is listed with the value that switches it off. None switches off all of them.
+_REFUSED = {
+    "assistant_model": None,
+    "assistant_early_exit": None,
+    "custom_generate": None,
+    "guidance_scale": 1,
+    "inputs_embeds": None,
+    "token_healing": False,
+    "token_type_ids": None,
+}
+_REFUSED_WITH_PARTICLES = {
+    "num_beams": 1,
+    "streamer": None,
+    "do_sample": True,
+    "cache": None,
+    "prompt_lookup_num_tokens": None,
+    "output_scores": False,
+    "output_logits": False,
+    "output_attentions": False,
+    "output_hidden_states": False,
+    "watermarking_config": None,
+}
+_CHANGE_THE_TARGET: dict[str, Any] = {
+    "top_k": 0,
+    "top_p": 1,
+    "top_h": None,
+    "min_p": 0,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "repetition_penalty": 1,
+    "encoder_repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "exponential_decay_length_penalty": None,
+    "sequence_bias": None,
+    "bad_words_ids": None,
+    "suppress_tokens": None,
+    "begin_suppress_tokens": None,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "prefix_allowed_tokens_fn": None,
+    "logits_processor": [],
+}
+
+
+def _in_use(options: dict[str, Any], off_values: dict[str, Any]) -> str:
+    names = [k for k, off in off_values.items() if options.get(k) is not None and (off is None or options[k] != off)]
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def check_options(options: dict[str, Any]) -> None:
+    if refused := _in_use(options, _REFUSED):
+        raise ValueError(f"{refused} cannot be used with a temperature prefix. Call `generate` without it.")
+    if options.get("cache_implementation") == "paged":
+        raise ValueError('`cache_implementation="paged"` cannot be used with a temperature prefix. Use another cache.')
+
+
+def check_particle_options(num_particles: Any, options: dict[str, Any], myopic_temperatures: Tensor) -> None:
+    if isinstance(num_particles, bool) or not isinstance(num_particles, Integral) or num_particles < 1:
+        raise ValueError(f"`num_particles` must be a whole number of at least 1, not {num_particles!r}.")
+    refused = "`temperature=0`" if (myopic_temperatures == 0).any() else _in_use(options, _REFUSED_WITH_PARTICLES)
+    if refused:
+        raise ValueError(
+            f"This value of {refused} cannot be used with `num_particles`, which samples a pool and picks the output "
+            "only at the end. Remove one of the two."
+        )
+    if changing := _in_use(options, _CHANGE_THE_TARGET):
+        warnings.warn(
+            f"With {changing}, particles may no longer sample p^(1/T): tokens that are ruled out leave the target, "
+            "and the weights undo any softer penalty.",
+            stacklevel=4,
+        )
+
+
+def warn_about_training(config: Any, temperatures: Tensor) -> None:
+    """Say when plain sampling at these temperatures is not what the model was trained for."""
+    tempered = temperatures[temperatures != 1] if not config.base_finetuned else temperatures
+    if len(tempered) == 0:
+        return
+    if config.trained_temperatures is None:
+        effect = "acts only as ordinary, myopic temperature" if config.myopic_skip else "has no effect"
+        message = f"This model is untrained, so `long_horizon_temperature` {effect}. Train it"
+    else:
+        low, high = config.trained_temperatures
+        if tempered.min() > low - 1e-6 and tempered.max() < high + 1e-6:
+            return
+        message = f"`long_horizon_temperature` is outside the trained range, {low:g} to {high:g}. Stay within it"
+    warnings.warn(f"{message}, or pass `num_particles` to correct toward the true target.", stacklevel=4)

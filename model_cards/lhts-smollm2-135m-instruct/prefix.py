@@ -1,0 +1,104 @@
+"""Where the temperature prefix sits in a batch.
+
+The prefix takes the slot of a row's start token. If any row lacks one, the batch gains a column on the left, and each
+such row unmasks the slot just before its first token. The prefix is then wherever the position is 0, and dropping the
+first column gives back the caller's layout.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+
+class Rows(NamedTuple):
+    """A batch in which every row begins with the start token."""
+
+    input_ids: Tensor
+    attention_mask: Tensor
+    added: Tensor  # (rows,): whether the row's start token was added
+
+    @property
+    def shift(self) -> int:
+        """How many columns were added: 0 or 1."""
+        return int(self.added.any())
+
+
+def positions_of(attention_mask: Tensor) -> Tensor:
+    return (attention_mask.long().cumsum(1) - 1).masked_fill(attention_mask == 0, 0)
+
+
+def unmask_slots(attention_mask: Tensor, added: Tensor) -> Tensor:
+    """The mask with one more column, and a slot open before the first token of each row in `added`."""
+    if not added.any():
+        return attention_mask
+    slot = (attention_mask.cumsum(1) == 0).sum(1, keepdim=True)
+    return pad(attention_mask, (1, 0)).scatter(1, slot, added[:, None].to(attention_mask.dtype))
+
+
+def add_start_tokens(input_ids: Tensor, attention_mask: Tensor | None, start_token_id: int) -> Rows:
+    """Give every row a start token. The first token is found by the mask, as pad and start may share an id."""
+    if input_ids.ndim != 2:
+        raise ValueError(f"`input_ids` must have the shape (rows, length), not {tuple(input_ids.shape)}.")
+    mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask.long()
+    if mask.shape != input_ids.shape:
+        raise ValueError(
+            f"`attention_mask` must have the shape of `input_ids`, {tuple(input_ids.shape)}, not {tuple(mask.shape)}."
+        )
+    added = ~((mask.cumsum(1) == 1) & (mask == 1) & (input_ids == start_token_id)).any(1)
+    mask = unmask_slots(mask, added)
+    input_ids = pad(input_ids.long(), (mask.shape[1] - input_ids.shape[1], 0))
+    return Rows(input_ids.masked_fill(positions_of(mask) == 0, start_token_id), mask, added)
+
+
+def pad_left(prompts: list[list[int]], start_token_id: int, device: torch.device) -> Rows:
+    """Token lists as one left-padded batch, each row with its start token."""
+    width = max(map(len, prompts))
+    input_ids = torch.tensor([[0] * (width - len(row)) + row for row in prompts], dtype=torch.long, device=device)
+    lengths = torch.tensor([len(row) for row in prompts], device=device)
+    return add_start_tokens(input_ids, torch.arange(width, device=device) >= width - lengths[:, None], start_token_id)
+
+
+def check_context(needed: int, limit: int | None, remedy: str) -> None:
+    if limit is not None and needed > limit:
+        raise ValueError(
+            f"This needs {needed} positions, counting one for the temperature prefix, but the model's context "
+            f"holds {limit}. {remedy}"
+        )
+
+
+def check_position_ids(position_ids: Tensor | None, attention_mask: Tensor) -> None:
+    """Accept only positions that count the mask's tokens or columns. `attention_mask` includes any cached tokens."""
+    if position_ids is None:
+        return
+    width = position_ids.shape[-1]
+    padding = attention_mask[:, -width:] == 0
+    for expected in (positions_of(attention_mask), positions_of(torch.ones_like(attention_mask))):
+        if ((position_ids == expected[:, -width:]) | padding).all():
+            return
+    raise ValueError(
+        "Packed rows and custom `position_ids` are not supported, because each sequence needs its own temperature "
+        "prefix. Give one sequence per row, with padding and an `attention_mask`."
+    )
+
+
+def mark_cache(cache: Any, added: Tensor, temperatures: Tensor) -> None:
+    """Note on a cache which prefixes it holds, so that a later call can continue it."""
+    if cache is not None:
+        cache.lhts_prefix = (added, temperatures)
+
+
+def cached_slots(cache: Any, temperatures: Tensor) -> Tensor | None:
+    """For a cache that is being continued, the rows whose start token was added. None for a fresh cache."""
+    if cache is None or cache.get_seq_length() == 0:
+        return None
+    if not hasattr(cache, "lhts_prefix"):
+        raise ValueError("This `cache` holds no temperature prefix. Pass one that this model returned, or none.")
+    added, cached = (part.repeat_interleave(len(temperatures) // len(part)) for part in cache.lhts_prefix)
+    if not torch.equal(cached, temperatures):
+        raise ValueError(
+            f"This `cache` was built with long_horizon_temperature={[round(t, 6) for t in cached.tolist()]}. "
+            "Continue it with the same rows and temperatures, or start without it."
+        )
+    return added

@@ -1,0 +1,38 @@
+"""Finding a model's own tokenizer, and telling it from another."""
+
+from typing import Any
+
+from transformers import AutoTokenizer
+from transformers.utils import cached_file
+
+
+def find_tokenizer(*sources: tuple[str | None, str | None]) -> Any:
+    """The tokenizer of the first (name, revision) that has one, or None."""
+    for name, revision in sources:
+        try:
+            if name and cached_file(name, "tokenizer_config.json", revision=revision):
+                return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        except OSError:
+            continue
+    return None
+
+
+def own_tokenizer(model: Any) -> Any:
+    """The tokenizer saved with the model's checkpoint, else its base model's, else None."""
+    origin, config = model._origin, model.config
+    return find_tokenizer(
+        (origin.get("name"), origin.get("revision")), (config.base_model_name_or_path, config.base_model_revision)
+    )
+
+
+def check_tokenizer(tokenizer: Any, expected: Any) -> None:
+    """Refuse a tokenizer that gives other meanings to the ids of `expected`. Added tokens are fine."""
+    if tokenizer is None or expected is None:
+        return
+    given = tokenizer.get_vocab()
+    for token, index in expected.get_vocab().items():
+        if given.get(token) != index and token not in expected.added_tokens_encoder:
+            raise ValueError(
+                f"Mismatched tokenizer: {token!r} has id {index} in the tokenizer of {expected.name_or_path}, but "
+                f"{given.get(token)} in the one given. Use the model's own tokenizer."
+            )
