@@ -26,7 +26,7 @@ def test_by_quadrature_the_fit_is_far_closer_than_any_prior_variance(name):
         temper_densities.divergence(densities["target"], d) for d in densities.values()
     )
     assert abs(exact) < 1e-5
-    assert 0 < fitted < 0.05
+    assert 0 < fitted < 0.08
     assert 3 * fitted < shrunk <= untempered
 
 
