@@ -48,6 +48,14 @@ class System:
         texts = self.tokenizer.batch_decode([[token] for token in range(len(self.tokenizer))])
         return [token for token, text in enumerate(texts) if "\n" in text]
 
+    @cached_property
+    def _head(self) -> OutputHead:
+        return OutputHead.of(self.model.language_model)
+
+    @cached_property
+    def _reference_head(self) -> OutputHead:
+        return OutputHead.of(self.model._get_reference())
+
     def _decoder(self, body: Any, prompts: list[list[int]], temperature: float) -> Decoder:
         rows = pad_left(prompts, self.model.config.start_token_id, self.model.device)
         temperatures = torch.full((len(prompts),), temperature, device=self.model.device)
@@ -71,10 +79,9 @@ class System:
         totals, running = torch.zeros(len(prompts), device=device), torch.arange(len(prompts), device=device)
         skip = self.long_horizon_temperature if model.config.myopic_skip else 1
         with evaluation_mode(model), self._products:
-            head = OutputHead.of(model.language_model)
             decoder = self._decoder(model._body, prompts, self.long_horizon_temperature)
             for step in range(new_tokens):
-                log_q = self._log_probs(head(decoder.hidden) / skip)
+                log_q = self._log_probs(self._head(decoder.hidden) / skip)
                 drawn = draw((log_q / myopic[running].clamp(min=1e-4)).softmax(-1), uniforms[running, step, None])
                 tokens[running, step] = chosen = torch.where(myopic[running, 0] > 0, drawn[:, 0], log_q.argmax(-1))
                 totals[running] += pick(log_q, chosen)
@@ -101,7 +108,7 @@ class System:
         tokens = torch.tensor([row + [-1] * (width - len(row)) for row in continuations], device=self.model.device)
         totals = torch.zeros(len(prompts), device=tokens.device)
         with evaluation_mode(reference), self._products:
-            head, decoder = OutputHead.of(reference), self._decoder(reference_body(reference), prompts, 1.0)
+            head, decoder = self._reference_head, self._decoder(reference_body(reference), prompts, 1.0)
             for step, column in enumerate(tokens.T):
                 totals += pick(self._log_probs(head(decoder.hidden)), column.clamp(min=0)).masked_fill(column < 0, 0)
                 if step + 1 < width:

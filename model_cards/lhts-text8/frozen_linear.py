@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 _SMALL = 1 << 16  # weights with fewer entries gain nothing
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -26,7 +27,7 @@ class FrozenLinear(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._cast: dict[Tensor, tuple[Tensor, Tensor | None]] = {}
+        self._cast = WeakIdKeyDictionary()  # a cast goes when its weight does, as a centred output layer soon will
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (func is linear or func is torch.addmm) and not kwargs and len(args) == 3 and not torch.is_grad_enabled():
@@ -43,7 +44,7 @@ class FrozenLinear(TorchFunctionMode):
         onednn = x.is_cpu and _HAS_ONEDNN and torch.backends.mkldnn.enabled and _onednn_takes(dtype)
         if lowered:
             if weight not in self._cast:
-                matrix = matrix.to(dtype).contiguous()
+                matrix = matrix.to(dtype).contiguous().detach()  # the entry must not keep its own key alive
                 packed = torch.ops.mkldnn._reorder_linear_weight(matrix) if onednn else matrix
                 self._cast[weight] = packed, None if bias is None else bias.to(dtype)
             x, (matrix, bias) = x.to(dtype), self._cast[weight]

@@ -170,3 +170,15 @@ def test_logits_far_from_zero_keep_their_precision_under_bf16():
     with torch.autocast("cpu"):
         found = OutputHead.of(model)(hidden)
     assert_close(found.log_softmax(-1), model.lm_head(hidden).log_softmax(-1), atol=0.06, rtol=0)
+
+
+@pytest.mark.parametrize("onednn", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_cast_weight_is_not_kept_longer_than_the_weight(monkeypatch, onednn, dtype):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+    products, weight = FrozenLinear(), torch.ones(256, 256, dtype=dtype)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), products:
+        assert (torch.nn.functional.linear(torch.ones(1, 256), weight, None) == 256).all()
+    assert len(products._cast) == 1
+    del weight
+    assert len(products._cast) == 0
