@@ -159,6 +159,8 @@ class LHTSDiffusionTrainer(DurableTrainer):
         return {"base_model": self._base, **self._settings(), "metadata": self._metadata, "training": training}
 
     def _write_model(self, folder: Path, state_dict: Any) -> None:
+        if not self.args.should_save:  # `Trainer` calls this in every process
+            return
         self._average.store(self.model.parameters())
         self._average.copy_to(self.model.parameters())
         try:

@@ -41,6 +41,7 @@ def test_diffusion_in_two_processes_equals_one(ranks, tmp_path):
     alone = tiny_images.trained_weights(tmp_path, 8, 1)
     for results in ranks:
         assert_close(results["diffusion"], alone, atol=1e-5, rtol=1e-4)
+    assert [results["saved a pipeline"] for results in ranks] == [True, False]
 
 
 def test_an_interrupt_of_one_process_saves_and_resumes_both(ranks):

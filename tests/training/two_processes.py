@@ -123,6 +123,9 @@ if __name__ == "__main__":
     results = {case: train(folder / "out", case, 2, 2) for case in CASES}
     results["quark"] = train_quark(folder / "quark", 4)
     results["diffusion"] = tiny_images.trained_weights(folder / "diffusion", 2, 2)
+    own = folder / f"pipeline{os.environ['RANK']}"
+    tiny_images.trainer(folder / "diffusion").save_model(own)
+    results["saved a pipeline"] = (own / "model_index.json").exists()
     results["resume"] = interrupt_and_resume(folder)
     for layout in LAYOUTS:
         results[str(layout)] = [sharded_step(folder / "out", *layout, shard) for shard in (False, True)]
