@@ -10,7 +10,7 @@ from mauve import compute_mauve
 from transformers import AutoTokenizer
 
 from ..data.loading import iter_rows
-from ..evaluation.intervals import Estimate, from_leave_one_out, mean, ratio
+from ..evaluation.intervals import Estimate, grouped_jackknife, mean, ratio
 from ..evaluation.metrics import repeats
 from ..lm.base_models import load_causal_lm
 from ..lm.frozen_linear import FrozenLinear
@@ -78,8 +78,7 @@ def mauve_interval(human: np.ndarray, model: np.ndarray, seed: int) -> Estimate 
         features = {"p_features": human[kept], "q_features": model[kept]}
         return compute_mauve(**features, num_buckets=max(2, round(len(human) / 10)), seed=seed).mauve
 
-    groups = np.arange(len(human)) % _GROUPS
-    return from_leave_one_out(score(groups >= 0), np.array([score(groups != group) for group in range(_GROUPS)]))
+    return grouped_jackknife(score, len(human), _GROUPS)
 
 
 def summarise(records: list[dict[str, Any]], options: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..benchmarks.journal import Journal
-from ..evaluation.intervals import from_leave_one_out, jackknife, mean
+from ..evaluation.intervals import grouped_jackknife, jackknife, mean
 from ..evaluation.plots import as_png
 from .elbo import ElboCache, bits_per_dim, image_key
 from .images import ImageSet, load_images
@@ -34,9 +34,7 @@ def _elbos(pipeline: Any, images: Any, options: MeasuringOptions, timesteps: int
 
 
 def _rank_correlation(first: np.ndarray, second: np.ndarray) -> Any:
-    groups = np.arange(len(first)) % 100
-    without = [spearmanr(first[groups != group], second[groups != group])[0] for group in np.unique(groups)]
-    return from_leave_one_out(spearmanr(first, second)[0], np.array(without))
+    return grouped_jackknife(lambda kept: spearmanr(first[kept], second[kept])[0], len(first), 100)
 
 
 def measure_elbo(options: ElboOptions, device: torch.device, output: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torchmetrics.functional.image import structural_similarity_index_measure
 from torchmetrics.image.fid import FrechetInceptionDistance
 from transformers import pipeline
 
-from ..evaluation.intervals import Estimate, from_leave_one_out
+from ..evaluation.intervals import Estimate, grouped_jackknife
 from .pictures import as_picture
 
 _GROUPS, _CHUNK = 10, 256
@@ -46,13 +46,12 @@ def frechet_distance(real: Tensor, sampled: Tensor) -> Estimate | None:
     metric = FrechetInceptionDistance(identity, reset_real_features=False)
     metric.update(real.double(), real=True)
 
-    def distance(kept: Tensor) -> float:
+    def distance(kept: np.ndarray) -> float:
         metric.reset()
-        metric.update(sampled[kept].double(), real=False)
+        metric.update(sampled[torch.from_numpy(kept)].double(), real=False)
         return float(metric.compute())
 
-    groups = torch.arange(len(sampled)) % _GROUPS
-    return from_leave_one_out(distance(groups >= 0), np.array([distance(groups != g) for g in groups.unique()]))
+    return grouped_jackknife(distance, len(sampled), _GROUPS)
 
 
 def nearest_ssim(real: Sequence[Tensor], sampled: Tensor) -> np.ndarray:

@@ -32,6 +32,12 @@ def jackknife(statistic: Callable[..., Any], *columns: np.ndarray) -> Estimate |
         return from_leave_one_out(statistic(*(column.mean() for column in columns)), without_each)
 
 
+def grouped_jackknife(statistic: Callable[[np.ndarray], float], count: int, groups: int) -> Estimate | None:
+    """For a statistic that is costly and no function of means. It gets a mask of the `count` items to keep."""
+    owners = np.arange(count) % groups
+    return from_leave_one_out(statistic(owners >= 0), np.array([statistic(owners != g) for g in np.unique(owners)]))
+
+
 def mean(column: np.ndarray) -> Estimate | None:
     return jackknife(lambda value: value, column)
 
