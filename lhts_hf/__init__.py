@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from .diffusion.trainer import LHTSDiffusionTrainer as LHTSDiffusionTrainer
     from .evaluation.callback import TemperedELBOCallback
     from .evaluation.metrics import metric_path
-    from .lm.modeling import LHTSForCausalLM
     from .lm.processors import LHTSLogitsProcessor
+    from .model import LHTSForCausalLM
     from .quark.arguments import QuarkTrainingArguments
     from .quark.trainer import QuarkTrainer
     from .training.arguments import LHTSTrainingArguments
@@ -40,7 +40,7 @@ _MODULES = {
     # These two are not in `__all__`, so that `import *` works without the diffusion extra.
     "LHTSDiffusionTrainer": "diffusion.trainer",
     "LHTSDiffusionTrainingArguments": "diffusion.arguments",
-    "LHTSForCausalLM": "lm.modeling",
+    "LHTSForCausalLM": "model",
     "LHTSLogitsProcessor": "lm.processors",
     "LHTSTrainer": "training.trainer",
     "LHTSTrainingArguments": "training.arguments",
@@ -60,4 +60,4 @@ def __getattr__(name: str) -> Any:
 # Importing the package registers the model with transformers' auto classes. That takes seconds, so the command, whose
 # `--help` should be quick, leaves it until it needs the model.
 if Path(sys.argv[0]).stem != "lhts" and ("-m", __name__) not in pairwise(sys.orig_argv):
-    import_module(".lm.modeling", __name__)
+    import_module(".model", __name__)

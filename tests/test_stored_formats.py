@@ -15,7 +15,7 @@ from lhts_hf.diffusion.card import render_card as render_pipeline_card
 from lhts_hf.diffusion.pipelines import read_record
 from lhts_hf.evaluation.report import html_report, terminal_report
 from lhts_hf.evaluation.results import load_results
-from lhts_hf.lm.card import render_card
+from lhts_hf.hub.card import render_card
 from lhts_hf.quark.pool import Pool
 
 V1 = Path(__file__).parent / "fixtures/v1"
@@ -26,7 +26,7 @@ EXPECTED = json.loads((V1 / "expected.json").read_text(encoding="utf-8"))
 def test_version_1_checkpoints_give_their_logits(name):
     model = LHTSForCausalLM.from_pretrained(V1 / name)
     assert_close(tiny.logits(model), torch.tensor(EXPECTED[name]), atol=1e-4, rtol=1e-4)
-    reference = model._get_reference()(torch.tensor([[0, 5]])).logits[0]
+    reference = model.reference().network(torch.tensor([[0, 5]])).logits[0]
     assert_close(reference, torch.tensor(EXPECTED["reference"]), atol=1e-4, rtol=1e-4)
 
 

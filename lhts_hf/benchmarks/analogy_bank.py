@@ -9,7 +9,7 @@ from huggingface_hub import cached_assets_path
 
 from ..data.decoding import read_lines
 from ..data.report import Report, shorten
-from ..evaluation.results import write_whole
+from ..files import write_text
 
 Pair = tuple[str, str]
 URL = "https://raw.githubusercontent.com/tmikolov/word2vec/20c129af1065/questions-words.txt"
@@ -28,7 +28,7 @@ def fetch_bank() -> Path:
             raise OSError(f"Could not fetch {URL}: {error}. {remedy}") from error
         if hashlib.sha256(data).hexdigest() != SHA256:
             raise ValueError(f"{URL} did not give the expected file. {remedy}")
-        write_whole(path, data.decode())
+        write_text(path, data.decode())
     return path
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..lm.staging import explaining_write_errors
+from ..files import explaining_write_errors
 
 FORMAT_VERSION = 1
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..training.options import check_whole, checked_temperatures, option
+from ..options import check_whole, checked_temperatures, option
 
 
 @dataclass

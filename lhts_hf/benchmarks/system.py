@@ -11,9 +11,9 @@ from ..evaluation.samplers import Experiment
 from ..lm.decoding import Decoder, draw, is_end, pick, reference_body
 from ..lm.frozen_linear import FrozenLinear
 from ..lm.length import calibrate_length_costs
-from ..lm.modeling import LHTSForCausalLM
 from ..lm.network import OutputHead, evaluation_mode
 from ..lm.prefix import check_context, pad_left
+from ..model import LHTSForCausalLM
 
 
 class Output(NamedTuple):
@@ -54,7 +54,7 @@ class System:
 
     @cached_property
     def _reference_head(self) -> OutputHead:
-        return OutputHead.of(self.model._get_reference())
+        return OutputHead.of(self.model.reference().network)
 
     def _decoder(self, body: Any, prompts: list[list[int]], temperature: float) -> Decoder:
         rows = pad_left(prompts, self.model.config.start_token_id, self.model.device)
@@ -70,7 +70,7 @@ class System:
         self, prompts: list[list[int]], myopic_temperatures: list[float], new_tokens: int, stops: list[int], seed: int
     ) -> list[Output]:
         """One output for each prompt, at its own myopic temperature. Equal prompts are encoded once."""
-        model, device, stops = self.model, self.model.device, [*stops, *self.model._end_token_ids]
+        model, device, stops = self.model, self.model.device, [*stops, *self.model.end_token_ids]
         if self.num_particles:
             return self._particles(prompts, new_tokens, stops, seed)
         myopic = torch.tensor(myopic_temperatures, device=device)[:, None]
@@ -79,7 +79,7 @@ class System:
         totals, running = torch.zeros(len(prompts), device=device), torch.arange(len(prompts), device=device)
         skip = self.long_horizon_temperature if model.config.myopic_skip else 1
         with evaluation_mode(model), self._products:
-            decoder = self._decoder(model._body, prompts, self.long_horizon_temperature)
+            decoder = self._decoder(model.policy().body, prompts, self.long_horizon_temperature)
             for step in range(new_tokens):
                 log_q = self._log_probs(self._head(decoder.hidden) / skip)
                 drawn = draw((log_q / myopic[running].clamp(min=1e-4)).softmax(-1), uniforms[running, step, None])
@@ -104,7 +104,7 @@ class System:
 
     def reference_log_probs(self, prompts: list[list[int]], continuations: list[list[int]]) -> list[float]:
         """log p of each continuation after its prompt. Equal prompts are encoded once."""
-        reference, width = self.model._get_reference(), max(map(len, continuations))
+        reference, width = self.model.reference().network, max(map(len, continuations))
         tokens = torch.tensor([row + [-1] * (width - len(row)) for row in continuations], device=self.model.device)
         totals = torch.zeros(len(prompts), device=tokens.device)
         with evaluation_mode(reference), self._products:

@@ -29,13 +29,13 @@ def _load_system(options: Any) -> Any:
     model, tokenizer = load_for_inference(options.model, None)
     if tokenizer is None:
         raise ValueError(f"{options.model} has no tokenizer. Save one into that folder with `save_pretrained`.")
-    temperature = model._resolve_temperatures(options.long_horizon_temperature, 1)
+    temperature = model.resolve_temperatures(options.long_horizon_temperature, 1)
     options.long_horizon_temperature = round(float(temperature), 6)
     if not options.num_particles:
         warn_about_training(model.config, temperature)
     elif model.generation_config.suppress_tokens:
         raise ValueError(f"{options.model} has `suppress_tokens`, which particles would emit. Remove --num_particles.")
-    model._get_reference()
+    model.reference()
     return System(model, tokenizer, options.long_horizon_temperature, options.num_particles)
 
 

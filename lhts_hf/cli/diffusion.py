@@ -7,7 +7,7 @@ from typing import Any
 
 from ..diffusion.options import DEFAULT_MODEL, DiffusionOptions, ElboOptions, ImageDataOptions, SampleOptions
 from ..extras import import_extra
-from ..training.options import option
+from ..options import option
 from .parsing import TRAINER_FLAGS, parse, print_help_if_asked, read_resume_flag, take
 from .reporting import claim_output, report
 

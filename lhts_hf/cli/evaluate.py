@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..evaluation.options import EvaluationOptions
-from ..training.options import option
+from ..options import option
 from . import benchmark, diffusion
 from .parsing import parse, print_help_if_asked, take
 from .reporting import claim_output, report
@@ -28,20 +28,20 @@ class EvaluateOptions(PromptOptions):
 
 
 def _write_card(folder: Path, results: dict[str, Any]) -> None:
-    from ..evaluation.results import write_whole
-    from ..lm.card import CARD_NAME, render_card
+    from ..files import write_text
+    from ..hub.card import CARD_NAME, render_card
     from ..lm.configuration import LHTSConfig
 
     saved = json.loads((folder / "config.json").read_bytes())
     saved["card"] = {**(saved.get("card") or {}), "results": results}
-    write_whole(folder / "config.json", json.dumps(saved, indent=2, sort_keys=True) + "\n")
-    write_whole(folder / CARD_NAME, render_card(LHTSConfig.from_dict(saved)))
+    write_text(folder / "config.json", json.dumps(saved, indent=2, sort_keys=True) + "\n")
+    write_text(folder / CARD_NAME, render_card(LHTSConfig.from_dict(saved)))
 
 
 def _card_folders(names: list[str]) -> list[str]:
     """The checkpoints among `names`, once it is sure that each one's card can be written."""
-    from ..lm.card import CARD_NAME, is_own_writing
-    from ..lm.loading import is_checkpoint
+    from ..hub.card import CARD_NAME, is_own_writing
+    from ..model import is_checkpoint
     from ..training.checkpoint_files import MANIFEST_NAME
 
     folders = [name for name in names if Path(name).is_dir() and is_checkpoint(name)]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..training.options import checked_temperatures, option
+from ..options import checked_temperatures, option
 from .parsing import parse, print_help_if_asked, take
 
 
@@ -31,7 +31,7 @@ def run(argv: list[str]) -> None:
     folder = Path(options.output_dir)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} already exists. Give a new or empty folder as --output_dir.")
-    from ..hub.export import export
+    from ..release.export import export
 
     export(options.model, folder, options.long_horizon_temperature, options.dtype)
     print(f"Exported to {folder}")

@@ -4,7 +4,7 @@ import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
-from ..training.options import check_whole, checked_temperatures, option
+from ..options import check_whole, checked_temperatures, option
 from .parsing import parse, print_help_if_asked, take
 from .shared_options import DEFAULT_MODEL, PromptOptions
 
@@ -45,7 +45,7 @@ def _sample(model: Any, rows: Any, temperature: float, options: GenerateOptions)
     inputs = {"input_ids": rows.input_ids, "attention_mask": rows.attention_mask}
     settings = {name: getattr(options, name) for name in ("max_new_tokens", "num_return_sequences", "top_k", "top_p")}
     inputs |= {name: value for name, value in settings.items() if value is not None}
-    inputs["pad_token_id"] = [*model._end_token_ids, model.config.start_token_id][0]
+    inputs["pad_token_id"] = [*model.end_token_ids, model.config.start_token_id][0]
     label = f"long horizon T={temperature:g}"
     label += f", myopic T={options.temperature:g}" if options.temperature != 1 else ""
     label += f", {options.num_particles} particles" if options.num_particles else ""
@@ -53,7 +53,7 @@ def _sample(model: Any, rows: Any, temperature: float, options: GenerateOptions)
     outputs = {label: model.generate(**inputs, **both, num_particles=options.num_particles)}
     if options.compare_myopic:
         combined = temperature * options.temperature
-        base = type(model).from_base(model._get_reference()) if model.config.base_finetuned else model
+        base = type(model).from_base(model.reference().network) if model.config.base_finetuned else model
         both = {"long_horizon_temperature": 1.0, "temperature": combined}  # at T = 1 an adapter model is p
         outputs[f"myopic T={combined:g}"] = base.generate(**inputs, **both)
     return {label: ids[:, rows.input_ids.shape[1] :] for label, ids in outputs.items()}
@@ -76,7 +76,7 @@ def run(argv: list[str]) -> None:
     if tokenizer is None:
         raise ValueError(f"{options.model} has no tokenizer. Save one into that folder with `save_pretrained`.")
     prompts = prompts_from_rows(model, tokenizer, rows, None, None, options.max_new_tokens)
-    temperatures = options.long_horizon_temperature or [round(float(model._resolve_temperatures(None, 1)), 6)]
+    temperatures = options.long_horizon_temperature or [round(float(model.resolve_temperatures(None, 1)), 6)]
     if options.seed is not None:
         set_seed(options.seed)
     copies = options.num_return_sequences

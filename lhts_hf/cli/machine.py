@@ -51,8 +51,8 @@ def training_defaults(given: dict[str, Any]) -> dict[str, Any]:
 
 def load_for_inference(name: str, dtype: str | None) -> tuple[Any, Any]:
     """A checkpoint or a stock model on the best device, and its tokenizer."""
-    from ..lm.loading import load_model
-    from ..lm.tokenizers_by_name import own_tokenizer
+    from ..hub.tokenizers_by_name import own_tokenizer
+    from ..model import load_model
 
     device = best_device()
     if device.type == "cpu":

@@ -21,8 +21,8 @@ def run(argv: list[str]) -> None:
     options = parser.parse_args(argv)
     from huggingface_hub.utils import validate_repo_id
 
-    from ..hub.publishing import prepare_release
-    from ..lm.pushing import require_token, upload
+    from ..hub.pushing import require_token, upload
+    from ..release.publishing import prepare_release
 
     validate_repo_id(options.repo_id)
     if not options.dry_run:

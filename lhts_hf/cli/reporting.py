@@ -16,9 +16,9 @@ def claim_output(output: Path, overwrite: bool, page_only: bool = False) -> None
 
 def report(results: dict[str, Any], source: Path, output: Path) -> None:
     from ..evaluation.report import html_report, terminal_report
-    from ..evaluation.results import write_whole
+    from ..files import write_text
 
     page = output.with_suffix(".html")
     print(terminal_report(results))
-    write_whole(page, html_report(results))
+    write_text(page, html_report(results))
     print(f"Results: {source}\nReport: {page}")

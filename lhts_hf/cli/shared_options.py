@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..training.options import option
+from ..options import option
 
 DEFAULT_MODEL = "openai-community/gpt2"
 

@@ -4,7 +4,8 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from ..training.options import LHTSOptions, check_whole, option
+from ..options import check_whole, option
+from ..training.options import LHTSOptions
 from . import diffusion
 from .parsing import TRAINER_FLAGS, parse, print_help_if_asked, read_resume_flag, take
 from .shared_options import DEFAULT_MODEL, LoadingOptions
@@ -46,7 +47,7 @@ def _load_model(options: TrainOptions, asked_for: set[str], on_cpu: bool) -> tup
     """The model and its peft config. A checkpoint goes on as it was made."""
     from peft import LoraConfig
 
-    from ..lm.loading import is_checkpoint, load_model
+    from ..model import is_checkpoint, load_model
 
     dtype = options.dtype or ("float32" if on_cpu or not options.lora_rank else "auto")
     wrapping = {"myopic_skip": options.myopic_skip, "start_token_id": options.start_token_id}

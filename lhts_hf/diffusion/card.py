@@ -5,7 +5,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from ..lm.card import MARKER, PLACE, TAGS, as_text
+from ..hub.card import MARKER, PLACE, TAGS, as_text
 
 
 def render_card(record: dict[str, Any]) -> str:

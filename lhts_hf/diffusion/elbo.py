@@ -13,8 +13,8 @@ from huggingface_hub import cached_assets_path
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..files import explaining_write_errors
 from ..lm.network import evaluation_mode
-from ..lm.staging import explaining_write_errors
 from .pipelines import fingerprint
 from .process import Process, as_pixels, predict
 

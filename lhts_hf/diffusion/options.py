@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..training.options import check_whole, one_temperature, option
+from ..options import check_whole, one_temperature, option
 
 DEFAULT_MODEL = "google/ddpm-cifar10-32"
 _CACHE_HELP = "Where each image's ELBO is kept. By default in the Hugging Face cache."

@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError
 
-from ..lm.card import CARD_NAME
+from ..hub.card import CARD_NAME
 from .card import render_card
 
 FORMAT_VERSION = 1

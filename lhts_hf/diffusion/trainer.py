@@ -16,7 +16,7 @@ from transformers import TrainerCallback, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..core.whole_samples import effective_share, sample_weights, warn_if_collapsed, weighted_sum
-from ..lm.card import find_license
+from ..hub.card import find_license
 from ..training.durable import DurableTrainer
 from .arguments import LHTSDiffusionTrainingArguments
 from .card import render_card

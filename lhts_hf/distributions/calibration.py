@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from scipy.optimize import brentq
 from torch import Tensor
 
-from ..training.options import check_whole, one_temperature
+from ..options import check_whole, one_temperature
 
 _WIDEST = math.log(1e6)  # the search covers this factor on either side of the logits' own scale
 

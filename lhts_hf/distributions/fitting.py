@@ -9,7 +9,7 @@ from tqdm.auto import trange
 
 from ..core.statistics import RunningMean
 from ..core.whole_samples import effective_share, sample_weights, warn_if_collapsed, weighted_sum
-from ..training.options import check_whole, one_temperature
+from ..options import check_whole, one_temperature
 
 
 def _density(model: Any) -> Any:

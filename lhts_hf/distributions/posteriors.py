@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, kl_divergence
 
-from ..training.options import check_whole, one_temperature
+from ..options import check_whole, one_temperature
 
 LogDensity = Callable[[Any], Tensor]
 

@@ -5,7 +5,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ..data.preparing import as_dataset
-from ..training.options import check_whole, checked_temperatures
+from ..options import check_whole, checked_temperatures
 from .comparison import length_cost
 from .intervals import by_prompt, mean
 from .prompts import prompts_from_model, prompts_from_rows
@@ -56,7 +56,7 @@ class TemperedELBOCallback(TrainerCallback):
             ids = prompts_from_rows(model, tokenizer, as_dataset(prompts), num_prompts, _PROMPT_LENGTH, max_new_tokens)
         if len(ids) < 2:
             raise ValueError("A standard error needs at least 2 prompts. Give more.")
-        self.experiment = Experiment(model, ids, max_new_tokens, model._end_token_ids)
+        self.experiment = Experiment(model, ids, max_new_tokens, model.end_token_ids)
         self.baseline: Draws | None = None
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -7,8 +7,8 @@ import torch
 from tqdm.auto import tqdm
 
 from ..lm.length import CALIBRATION_SAMPLES, calibrate_length_costs, length_costs
-from ..lm.modeling import LHTSForCausalLM
 from ..lm.prefix import pad_left
+from ..model import LHTSForCausalLM
 from .intervals import by_prompt, jackknife, mean
 from .options import EvaluationOptions
 from .samplers import Draws, Experiment, Sampler
@@ -28,9 +28,9 @@ class Comparison:
             raise ValueError("An interval needs at least 2 prompts. Give more.")
         self.model, self.tokenizer, self.prompts = model, tokenizer, prompts
         self.options: Any = options
-        ends = [] if options.ignore_eos else model._end_token_ids
+        ends = [] if options.ignore_eos else model.end_token_ids
         self.experiment = Experiment(model, prompts, options.max_new_tokens, ends, options.batch_size, options.seed)
-        self.trained = model._has_learned() or model.config.base_finetuned or not model.config.myopic_skip
+        self.trained = model.config.kind != "untrained" or not model.config.myopic_skip
         self.draws: dict[Sampler, Draws] = {}
 
     def _lhts(self, temperature: float, myopic_temperature: float = 1.0) -> Sampler:

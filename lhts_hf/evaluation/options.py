@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..training.options import check_whole, checked_temperatures, option
+from ..options import check_whole, checked_temperatures, option
 
 
 @dataclass

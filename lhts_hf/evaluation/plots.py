@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..lm.card import show
+from ..hub.card import show
 
 
 def _plot_points(axes: Any, points: list[dict[str, Any]], x: str, y: str, key: str, **style: Any) -> None:

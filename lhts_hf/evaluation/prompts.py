@@ -6,8 +6,8 @@ from itertools import islice
 from typing import Any
 
 from ..data.tokenizing import Row, report_outcomes
-from ..lm.modeling import LHTSForCausalLM
 from ..lm.prefix import check_context
+from ..model import LHTSForCausalLM
 from ..training.data_setup import row_tokenizer
 from .samplers import Experiment, Sampler
 
@@ -30,6 +30,6 @@ def prompts_from_rows(
 def prompts_from_model(model: LHTSForCausalLM, count: int, length: int, new_tokens: int, seed: int) -> list[list[int]]:
     """The start token and up to `length` tokens from p. A prompt that reaches an end token stops before it."""
     check_context(1 + length + new_tokens, model.config.context_length, "Lower `prompt_length` or `max_new_tokens`.")
-    start, ends = [model.config.start_token_id], model._end_token_ids
+    start, ends = [model.config.start_token_id], model.end_token_ids
     draws = Experiment(model, [start] * count, length, ends, seed=seed + 1).draw(Sampler())
     return [start + [token for token in row if token not in ends] for row in draws.tokens]

@@ -7,7 +7,7 @@ from typing import Any
 
 from jinja2 import Environment
 
-from ..lm.card import FIGURES, show
+from ..hub.card import FIGURES, show
 from .plots import as_png, frontier, heat_map
 
 _COLUMNS = {

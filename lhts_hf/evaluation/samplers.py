@@ -11,10 +11,10 @@ from transformers import TopPLogitsWarper
 
 from ..lm.decoding import Decoder, is_end, pick, reference_body
 from ..lm.frozen_linear import FrozenLinear
-from ..lm.modeling import LHTSForCausalLM
 from ..lm.network import OutputHead, evaluation_mode
 from ..lm.prefix import Rows, pad_left
 from ..lm.smc import PairedDecoder, sample_particles
+from ..model import LHTSForCausalLM
 
 _NOISE_STRIDE = 4099
 
@@ -87,7 +87,7 @@ class Experiment:
         temperatures = torch.full((count,), temperature or 1.0, device=device)
         decoder: Any
         if temperature is None:
-            decoder = Decoder(reference_body(self.model._get_reference()), *rows[:2], temperatures)
+            decoder = Decoder(reference_body(self.model.reference().network), *rows[:2], temperatures)
         else:
             decoder = PairedDecoder(self.model, *rows[:2], temperatures, heads)
         running = torch.arange(count, device=device)

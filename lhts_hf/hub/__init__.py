@@ -1,1 +1,1 @@
-"""Getting a checkpoint to other people: publishing it, and exporting it for other programs."""
+"""What surrounds a saved model: its card, its tokenizer, its folder and its repository on the Hub."""

@@ -1,14 +1,12 @@
 """LoRA from peft, with each row's update scaled by 1 - T.
 
-The scale is set for the length of one call, in the calling thread. Outside such a call the adapter is off, so the
-wrapped language model, called directly, is the reference p.
+The scale is set for the length of one call (see `conditioned`). Outside such a call the adapter is off, so the wrapped
+network, called directly, is the reference p.
 """
 
 import copy
 import json
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +15,9 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import check_target_module_exists
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+
+from .conditioning import conditioned, current
+from .network import Network
 
 # The options that leave the base weights alone and keep the update a plain product of two matrices.
 _SUPPORTED = (
@@ -42,38 +43,20 @@ _WITHOUT_EFFECT = (
 )
 
 
-class _Current(threading.local):
-    def __init__(self) -> None:
-        self.strength: Tensor | None = None  # torch.compile cannot guard a class attribute that a thread then shadows
-
-
-_current = _Current()
-
-
-@contextmanager
-def adapter_strength(strength: Tensor | None) -> Iterator[None]:
-    """Scale the adapter by `strength`, one value per row."""
-    previous, _current.strength = _current.strength, strength
-    try:
-        yield
-    finally:
-        _current.strength = previous
-
-
 class ScaledLoraLinear(lora.Linear):
-    lora_A: Any
-    lora_B: Any
-
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        call = current.call
+        if call is None or self.disable_adapters:
+            return self.base_layer(x, *args, **kwargs)
+        if call.merged is not None:
+            return nn.functional.linear(x, call.merged[self], self.bias)
         result = self.base_layer(x, *args, **kwargs)
-        strength = _current.strength
-        if strength is None or self.disable_adapters:
-            return result
-        down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
+        down = self.lora_A["default"].get_parameter("weight")
+        up = self.lora_B["default"].get_parameter("weight")
         dropped = self.lora_dropout["default"](x) if self.training else x
         low = nn.functional.linear(self._cast_for(dropped, down), down)
-        scale = (strength.to(low.device) * self.scaling["default"]).to(low.dtype)
-        low = (low.view(len(strength), -1) * scale[:, None]).view_as(low)  # some models flatten rows and columns
+        scale = (call.strength.to(low.device) * self.scaling["default"]).to(low.dtype)
+        low = (low.view(len(scale), -1) * scale[:, None]).view_as(low)  # some models flatten rows and columns
         return result + nn.functional.linear(low, up).to(result.dtype)
 
     @staticmethod
@@ -84,11 +67,12 @@ class ScaledLoraLinear(lora.Linear):
         raise ValueError("An LHTS adapter is scaled by 1 - T on every call, so peft cannot merge it. Keep it unmerged.")
 
 
-def adapter_settings(peft_config: Any) -> dict[str, Any]:
+def adapter_settings(peft_config: object) -> dict[str, Any]:
     """The part of a peft config that a checkpoint stores. Refuses what would make adapter-off differ from p."""
     if type(peft_config) is not LoraConfig:
         raise ValueError(f"`peft_config` must be a peft LoraConfig, not {type(peft_config).__name__}.")
-    given, defaults = peft_config.to_dict(), LoraConfig().to_dict()
+    given = peft_config.to_dict()
+    defaults = LoraConfig().to_dict()
     refused = [k for k, v in given.items() if k not in _SUPPORTED + _WITHOUT_EFFECT and v != defaults.get(k)]
     if given["init_lora_weights"] not in (True, False, "gaussian", "orthogonal"):
         refused.append("init_lora_weights")
@@ -101,20 +85,20 @@ def adapter_settings(peft_config: Any) -> dict[str, Any]:
     return json.loads(json.dumps({name: given[name] for name in _SUPPORTED}, default=sorted))
 
 
-def inject_adapter(language_model: Any, settings: dict[str, Any]) -> None:
-    """Add float32 LoRA weights to `language_model` and freeze the rest of it."""
-    transposed = any(isinstance(module, Conv1D) for module in language_model.modules())
+def inject_adapter(network: Network, settings: dict[str, Any]) -> None:
+    """Add float32 LoRA weights to `network` and freeze the rest of it."""
+    transposed = any(isinstance(module, Conv1D) for module in network.modules())
     config = LoraConfig(**copy.deepcopy(settings), fan_in_fan_out=transposed)
-    ends = (language_model.get_input_embeddings(), language_model.get_output_embeddings())
-    for name, module in language_model.named_modules():
+    ends = (network.get_input_embeddings(), network.get_output_embeddings())
+    for name, module in network.named_modules():
         is_linear = isinstance(module, nn.Linear | Conv1D) and module not in ends
         if config.target_modules and not is_linear and check_target_module_exists(config, name):
             raise ValueError(
                 f"LoRA on `{name}` is not supported. Give `target_modules` only linear layers inside the blocks, "
                 'or "all-linear".'
             )
-    inject_adapter_in_model(config, language_model)
-    for module in language_model.modules():
+    inject_adapter_in_model(config, network)
+    for module in network.modules():
         if isinstance(module, lora.LoraLayer):
             if type(module) is not lora.Linear:
                 raise ValueError(f"LoRA on {type(module).__name__} layers is not supported. Target plain linear ones.")
@@ -126,21 +110,21 @@ def inject_adapter(language_model: Any, settings: dict[str, Any]) -> None:
 class _Recompute:
     """Activation checkpointing that reruns a layer at the strength of its first run."""
 
-    def __init__(self, checkpoint: Callable[..., Any]) -> None:
+    def __init__(self, checkpoint: Callable[..., object]) -> None:
         self.checkpoint = checkpoint
 
-    def __call__(self, layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        strength = _current.strength
+    def __call__(self, layer: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        call = current.call
 
-        def run(*inputs: Any, **options: Any) -> Any:
-            with adapter_strength(strength):
-                return layer(*inputs, **options)
+        def run(*args: Any, **kwargs: Any) -> object:
+            with conditioned(call):
+                return layer(*args, **kwargs)
 
         return self.checkpoint(run, *args, **kwargs)
 
 
-def keep_strength_in_recomputation(language_model: nn.Module) -> None:
-    for module in language_model.modules():
+def keep_strength_in_recomputation(network: nn.Module) -> None:
+    for module in network.modules():
         checkpoint = vars(module).get("_gradient_checkpointing_func")
         if checkpoint is not None and not isinstance(checkpoint, _Recompute):
             vars(module)["_gradient_checkpointing_func"] = _Recompute(checkpoint)

@@ -7,8 +7,15 @@ from typing import Any
 import torch
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils.hub import resolve_revision
+
+from .configuration import LHTSConfig
+from .network import Network
+
+ModelOrName = nn.Module | str | os.PathLike[str]
+Origin = dict[str, Any]  # a checkpoint's `name`, `revision` and `subfolder`, and the options for reaching the Hub
 
 REFERENCE_FOLDER = "reference"
 ACCESS_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
@@ -18,54 +25,57 @@ def is_adapter_weight(name: str) -> bool:
     return ".lora_" in name
 
 
-def base_weights(language_model: Any) -> dict[str, Any]:
+def base_weights(network: nn.Module) -> dict[str, Tensor]:
     """The state dict without any adapter, under the stock model's names."""
-    weights = language_model.state_dict().items()
+    weights = network.state_dict().items()
     return {key.replace(".base_layer.", "."): value for key, value in weights if not is_adapter_weight(key)}
 
 
-def checksums(language_model: Any, with_adapter: bool = False) -> list[str]:
+def checksums(network: nn.Module, with_adapter: bool = False) -> list[str]:
     """Checksums of the base weights, rounded to bf16 and to fp16, so that one matches in any loaded precision.
 
     They are sums over bit patterns, which do not change when transformers renames, fuses or transposes weights.
     """
+    named = network.named_parameters()
+    weights = [weight.detach() for name, weight in named if with_adapter or not is_adapter_weight(name)]
     results = []
     for dtype in (torch.bfloat16, torch.float16):
-        total = squares = 0
-        for name, weight in language_model.named_parameters():
-            for part in (
-                () if is_adapter_weight(name) and not with_adapter else weight.detach().flatten().split(1 << 18)
-            ):
-                bits = part.to(dtype).view(torch.int16).int()
-                total, squares = total + int(bits.sum()), squares + int(bits.square().sum())
+        total = 0
+        squares = 0
+        for weight in weights:
+            # Parts that fit a CPU's cache, or that keep a GPU busy. Each weight waits for its device once.
+            parts = weight.flatten().split(1 << 18 if weight.is_cpu else 1 << 26)
+            patterns = (part.to(dtype).view(torch.int16).int() for part in parts)
+            sums = torch.stack([torch.stack([bits.sum(), bits.square().sum()]) for bits in patterns]).sum(0).tolist()
+            total += sums[0]
+            squares += sums[1]
         results.append(f"{total % 2**64:016x}{squares % 2**64:016x}")
     return results
 
 
-def _can_compare(language_model: Any) -> bool:
-    offloaded = any(weight.device.type == "meta" for weight in language_model.parameters())
-    return not (offloaded or getattr(language_model, "is_quantized", False))
+def _can_compare(network: nn.Module) -> bool:
+    offloaded = any(weight.device.type == "meta" for weight in network.parameters())
+    return not (offloaded or getattr(network, "is_quantized", False))
 
 
-def check_is_base(language_model: Any, config: Any, description: str) -> None:
+def check_is_base(network: nn.Module, config: LHTSConfig, description: str) -> None:
     expected = config.base_model_checksums
-    if expected and _can_compare(language_model) and not set(checksums(language_model)) & set(expected):
+    if expected and _can_compare(network) and not set(checksums(network)) & set(expected):
         raise ValueError(
             f"Wrong base model: the weights of {description} are not those that this checkpoint was trained from. "
             "Pass the original model, or its folder, as `ref_model=`."
         )
 
 
-def load_causal_lm(name: str, **kwargs: Any) -> tuple[Any, str, str | None]:
+def load_causal_lm(name: str, **kwargs: Any) -> tuple[Network, str, str | None]:
     """A stock model from safetensors, with the name and revision that find it again."""
     access = {key: kwargs[key] for key in ("token", "local_files_only", "cache_dir") if key in kwargs}
     revision = resolve_revision(name, kwargs.pop("revision", None), **access)
     if revision is not None:
         kwargs["revision"] = revision
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
+    model, report = AutoModelForCausalLM.from_pretrained(
         name, **{"use_safetensors": True, **kwargs, "output_loading_info": True}
     )
-    model, report = loaded
     if report["missing_keys"]:
         raise ValueError(
             f"{name} lacks weights for {sorted(report['missing_keys'])[:3]}, which would be random. "
@@ -76,7 +86,7 @@ def load_causal_lm(name: str, **kwargs: Any) -> tuple[Any, str, str | None]:
     return model, name, getattr(revision, "resolved", revision)
 
 
-def as_plain_model(model: Any) -> Any:
+def as_plain_model(model: Any) -> Network:
     """A loaded model as a plain causal LM. A peft model gives a merged copy, so that p includes its adapter."""
     model = getattr(model, "_orig_mod", model)  # undo torch.compile
     if isinstance(model, PeftModel):
@@ -98,11 +108,8 @@ def as_plain_model(model: Any) -> Any:
     return model
 
 
-def load_base(config: Any, origin: dict[str, Any], ref_model: Any = None, /, **kwargs: Any) -> Any:
-    """The p of a checkpoint: `ref_model` if given, else the named model, else the copy saved beside it.
-
-    `origin` holds the checkpoint's `name`, `revision` and `subfolder`, and the options for reaching the Hub.
-    """
+def load_base(config: LHTSConfig, origin: Origin, ref_model: ModelOrName | None = None, /, **kwargs: Any) -> Network:
+    """The p of a checkpoint: `ref_model` if given, else the named model, else the copy saved beside it."""
     if ref_model is not None and not isinstance(ref_model, str | os.PathLike):
         model = as_plain_model(ref_model)
         check_is_base(model, config, "`ref_model`")
@@ -111,11 +118,13 @@ def load_base(config: Any, origin: dict[str, Any], ref_model: Any = None, /, **k
     if ref_model is not None:
         name = os.fspath(ref_model)
     elif config.base_model_name_or_path is not None:
-        name, kwargs["revision"] = config.base_model_name_or_path, config.base_model_revision
+        name = config.base_model_name_or_path
+        kwargs["revision"] = config.base_model_revision
     else:
-        name, kwargs["revision"] = origin["name"], origin.get("revision")
+        name = origin["name"]
+        kwargs["revision"] = origin.get("revision")
         kwargs["subfolder"] = os.path.join(origin.get("subfolder") or "", REFERENCE_FOLDER)
-        if config.base_finetuned:  # this p has its own config, and may be another kind of model than q
+        if config.kind == "full":  # this p has its own config, and may be another kind of model than q
             kwargs.pop("config", None)
     try:
         model = load_causal_lm(name, **kwargs)[0]
@@ -128,11 +137,12 @@ def load_base(config: Any, origin: dict[str, Any], ref_model: Any = None, /, **k
     return model
 
 
-def pin_base(config: Any, language_model: Any) -> None:
-    """Record `language_model` as p. Its name is kept only if loading that name gives the very same weights."""
-    own, name = checksums(language_model), config.base_model_name_or_path
-    revision, config.base_model_checksums = config.base_model_revision, own
-    config.base_model_name_or_path = config.base_model_revision = None
+def pin_base(config: LHTSConfig, network: Network) -> None:
+    """Record `network` as p. Its name is kept only if loading that name gives the very same weights."""
+    own = checksums(network)
+    name = config.base_model_name_or_path
+    revision = config.base_model_revision
+    config.update({"base_model_name_or_path": None, "base_model_revision": None, "base_model_checksums": own})
     if not name:
         return
     try:
@@ -140,6 +150,6 @@ def pin_base(config: Any, language_model: Any) -> None:
     except (OSError, ValueError, RuntimeError):
         return
     found = checksums(named)
-    exact = {torch.bfloat16: slice(0, 1), torch.float16: slice(1, 2)}.get(language_model.dtype, slice(0, 2))
+    exact = {torch.bfloat16: slice(0, 1), torch.float16: slice(1, 2)}.get(network.dtype, slice(0, 2))
     if found[exact] == own[exact]:
-        config.base_model_name_or_path, config.base_model_revision, config.base_model_checksums = name, revision, found
+        config.update({"base_model_name_or_path": name, "base_model_revision": revision, "base_model_checksums": found})

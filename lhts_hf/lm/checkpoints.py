@@ -3,23 +3,29 @@
 import copy
 import os
 import shutil
-import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
 
-from .base_models import ACCESS_OPTIONS, REFERENCE_FOLDER, base_weights, is_adapter_weight, load_base
-from .card import CARD_NAME, hub_base, render_card
+from .base_models import (
+    ACCESS_OPTIONS,
+    REFERENCE_FOLDER,
+    ModelOrName,
+    Origin,
+    base_weights,
+    is_adapter_weight,
+    load_base,
+)
 from .configuration import LHTSConfig
-from .pushing import require_token, upload
-from .staging import staged
+from .network import Network
+from .policy import Policy
 from .temperatures import as_temperatures
-from .tokenizers_by_name import own_tokenizer
 
 _AUTO_MAP = {"AutoConfig": "configuration.LHTSConfig", "AutoModelForCausalLM": "modeling.LHTSForCausalLM"}
 _AUTO_CLASS_OPTIONS = ("_from_auto", "_from_pipeline", "_commit_hash", "adapter_kwargs", "code_revision")
@@ -30,24 +36,41 @@ def is_trained_by_adapter(name: str) -> bool:
     return is_adapter_weight(name) or not name.startswith("language_model.")
 
 
-def copy_code(folder: Path) -> None:
-    modeling = str(Path(__file__).with_name("modeling.py"))
-    for path in (modeling, *get_relative_import_files(modeling)):
-        shutil.copyfile(path, folder / Path(path).name)
+def code_files() -> list[Path]:
+    """The files that a checkpoint needs to run without the package."""
+    modeling = Path(__file__).with_name("modeling.py")
+    return sorted({modeling, *map(Path, get_relative_import_files(modeling))})
 
 
-def _damaged(name: Any, cause: Any) -> OSError:
+def _copy_code(folder: Path) -> None:
+    for path in code_files():
+        (folder / path.name).unlink(missing_ok=True)  # it may be a link, which must not be written through
+        shutil.copyfile(path, folder / path.name)
+
+
+def _damaged(name: str, cause: object) -> OSError:
     return OSError(f"The checkpoint {name} is damaged or incomplete: {cause}. Restore it, or use an earlier one.")
 
 
 class LHTSPreTrainedModel(PreTrainedModel):
     config_class = LHTSConfig
-    config: Any
-    language_model: Any
+    config: LHTSConfig
+    language_model: Network
+    origin: Origin  # where the checkpoint was loaded from. Empty for a model that was made in memory.
+
+    def reference(self) -> Policy:
+        raise NotImplementedError
+
+    def set_reference(self, network: Network | None) -> None:
+        raise NotImplementedError
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
-        cls, pretrained_model_name_or_path: str | os.PathLike[str], *, ref_model: Any = None, **kwargs: Any
+        cls,
+        pretrained_model_name_or_path: str | os.PathLike[str],
+        *,
+        ref_model: ModelOrName | None = None,
+        **kwargs: Any,
     ) -> Any:
         """Load a full or an adapter checkpoint from a folder or the Hub, with the usual options.
 
@@ -74,10 +97,9 @@ class LHTSPreTrainedModel(PreTrainedModel):
         as_temperatures(defaults.get("long_horizon_temperature", 1), "long_horizon_temperature", 1)
         wants_report = kwargs.pop("output_loading_info", False)
         try:
-            if config.adapter is None:
+            if config.kind != "adapter":
                 kwargs.update(config=config, output_loading_info=True, use_safetensors=True)
-                loaded: Any = super().from_pretrained(name, **kwargs)
-                model, report = loaded
+                model, report = super().from_pretrained(name, **kwargs)
             else:
                 model, report = cls._from_adapter(name, config, access, ref_model, kwargs)
         except SafetensorError as error:
@@ -86,21 +108,22 @@ class LHTSPreTrainedModel(PreTrainedModel):
             wrong = sorted({*report["missing_keys"], *report["unexpected_keys"]})
             raise _damaged(name, f"its weights do not match its config, at {wrong[:3]}")
         vars(model.generation_config).update(defaults)
-        model._origin = {"name": os.path.abspath(name) if os.path.isdir(name) else name, **access}
-        if ref_model is not None and config.base_finetuned:
-            model._set_reference(load_base(config, model._origin, ref_model))
+        model.origin = {"name": os.path.abspath(name) if os.path.isdir(name) else name, **access}
+        if ref_model is not None and config.kind == "full":
+            model.set_reference(load_base(config, model.origin, ref_model))
         return (model, report) if wants_report else model
 
     @classmethod
     def _from_adapter(
-        cls: Any, name: str, config: Any, access: dict[str, Any], ref_model: Any, kwargs: dict[str, Any]
-    ) -> tuple[Any, dict[str, Any]]:
+        cls, name: str, config: LHTSConfig, access: Origin, ref_model: ModelOrName | None, kwargs: dict[str, Any]
+    ) -> tuple[Self, dict[str, list[str]]]:
         weights = load_file(str(cached_file(name, SAFE_WEIGHTS_NAME, **access)))
         generation_config = kwargs.pop("generation_config", None) or GenerationConfig.from_pretrained(name, **access)
         own = (*ACCESS_OPTIONS, *_AUTO_CLASS_OPTIONS, "revision", "subfolder")
         options = {key: value for key, value in kwargs.items() if key not in own}
         base = load_base(config, {"name": name, **access}, ref_model, config=config.text_config, **options)
-        config.text_config, config.name_or_path = base.config, name
+        config.text_config = base.config
+        config.name_or_path = name
         config._attn_implementation = base.config._attn_implementation
         model = cls(config, copy.deepcopy(base) if base is ref_model else base)
         model.generation_config = generation_config
@@ -112,7 +135,7 @@ class LHTSPreTrainedModel(PreTrainedModel):
         self,
         save_directory: str | os.PathLike[str],
         is_main_process: bool = True,
-        state_dict: dict[str, Any] | None = None,
+        state_dict: dict[str, Tensor] | None = None,
         push_to_hub: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -122,52 +145,15 @@ class LHTSPreTrainedModel(PreTrainedModel):
         if not is_main_process:
             return
         state_dict = dict(self.state_dict() if state_dict is None else state_dict)
-        with staged(save_directory) as folder:
-            if self.config.base_model_name_or_path is None and (self.config.adapter or self.config.base_finetuned):
-                self._save_reference(folder / REFERENCE_FOLDER)
-            if self.config.adapter is not None:
-                state_dict = {key: value for key, value in state_dict.items() if is_trained_by_adapter(key)}
-                kwargs = {"save_original_format": False}  # one file, under the names that `_from_adapter` loads
-            # Not left to `register_for_auto_class`, which would copy the file of a subclass, such as FSDP's.
-            self.config.auto_map = dict(_AUTO_MAP)
-            copy_code(folder)
-            super().save_pretrained(folder, state_dict=state_dict, **kwargs)
-            (folder / CARD_NAME).write_text(render_card(self.config), encoding="utf-8")
-
-    def _save_reference(self: Any, folder: Path) -> None:
-        reference = self._get_reference()
-        reference.save_pretrained(folder, state_dict=base_weights(reference))
-
-    def _carry_base(self: Any, always: bool = False) -> None:
-        """From now on save p inside the checkpoint, if it is a local folder that others could not load."""
-        config, name = self.config, self.config.base_model_name_or_path
-        if name and (always or os.path.isabs(name)):
-            if config.base_finetuned:
-                self._get_reference()
-            if base := hub_base(config):
-                config.card = {**(config.card or {}), "base_model": base}
-            config.base_model_name_or_path = config.base_model_revision = None
-            config.text_config.name_or_path = base or ""
-
-    def _save_for_others(self, folder: Path, with_base: bool = False, tags: Any = None, **options: Any) -> None:
-        """Save a copy that loads on any machine. The model is left as it was."""
-        config = self.config
-        kept = {key: getattr(config, key) for key in ("base_model_name_or_path", "base_model_revision", "card")}
-        try:
-            self._carry_base(with_base)
-            if tags := [*([tags] if isinstance(tags, str) else tags or []), *(self.model_tags or [])]:
-                config.card = {**(config.card or {}), "tags": [*(config.card or {}).get("tags", []), *tags]}
-            self.save_pretrained(folder, **options)
-        finally:
-            config.update(kept)
-
-    def push_to_hub(  # type: ignore[override]
-        self: Any, repo_id: str, *, max_shard_size: int | str = "50GB", tags: Any = None, **options: Any
-    ) -> Any:
-        """Upload the model with its code, its card and any tokenizer that it knows, with the usual options."""
-        require_token(repo_id, options.get("token"))
-        with tempfile.TemporaryDirectory() as folder:
-            if (tokenizer := own_tokenizer(self)) is not None:
-                tokenizer.save_pretrained(folder)
-            self._save_for_others(Path(folder), tags=tags, max_shard_size=max_shard_size)
-            return upload(Path(folder), repo_id, **options)
+        folder = Path(save_directory)
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.config.base_model_name_or_path is None and self.config.kind != "untrained":
+            reference = self.reference().network
+            reference.save_pretrained(folder / REFERENCE_FOLDER, state_dict=base_weights(reference))
+        if self.config.kind == "adapter":
+            state_dict = {key: value for key, value in state_dict.items() if is_trained_by_adapter(key)}
+            kwargs = {"save_original_format": False}  # one file, under the names that `_from_adapter` loads
+        # Not left to `register_for_auto_class`, which would copy the file of a subclass, such as FSDP's.
+        self.config.auto_map = dict(_AUTO_MAP)
+        _copy_code(folder)
+        super().save_pretrained(folder, state_dict=state_dict, **kwargs)

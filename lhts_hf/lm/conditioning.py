@@ -1,5 +1,10 @@
 """The small learned parts through which T enters. Each is scaled by 1 - T, so that it does nothing at T = 1."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from transformers import initialization as init
@@ -17,8 +22,10 @@ class TemperaturePrefix(nn.Module):
 
     def forward(self, embeddings: Tensor, is_prefix: Tensor, strength: Tensor) -> Tensor:
         """`embeddings` is (rows, length, width), `is_prefix` (rows, length), and `strength` is 1 - T, (rows,)."""
-        offset = strength[:, None, None] * self.vector.float()
-        return torch.where(is_prefix[..., None], (embeddings + offset).to(embeddings.dtype), embeddings)
+        offset = strength.to(embeddings.device)[:, None, None] * self.vector.to(embeddings.device, torch.float32)
+        return torch.where(
+            is_prefix.to(embeddings.device)[..., None], (embeddings + offset).to(embeddings.dtype), embeddings
+        )
 
 
 class Lookahead(nn.Module):
@@ -70,4 +77,40 @@ class Lookahead(nn.Module):
             standardised = (state - unit * self.mean) * self.inverse_std
             low_rank = standardised @ self.down.float().T @ self.up.float().T
             change = self.gain * (low_rank + unit * self.constant) + 4 * self.sharpening * state
-            return (state + strength[:, None, None] * change).to(hidden.dtype)
+            return (state + strength.to(state.device)[:, None, None] * change).to(hidden.dtype)
+
+
+class Conditioning(NamedTuple):
+    """What the layers inside a stock network need to know during one call of q_T."""
+
+    strength: Tensor  # 1 - T, (rows,)
+    prefix: TemperaturePrefix
+    is_prefix: Tensor  # (rows, length)
+    merged: dict[nn.Module, Tensor] | None  # for each adapted layer, its weight with the adapter added
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.call: Conditioning | None = None  # torch.compile cannot guard a class attribute that a thread shadows
+
+
+current = _Current()
+
+
+@contextmanager
+def conditioned(call: Conditioning | None) -> Iterator[None]:
+    """Switch the prefix and the adapter on, in this thread only. Outside this context the network is p."""
+    previous = current.call
+    current.call = call
+    try:
+        yield
+    finally:
+        current.call = previous
+
+
+def add_prefix(layer: nn.Module, inputs: tuple[Tensor, ...], embeddings: Tensor) -> Tensor:
+    """A forward hook for the embedding layer. Passing `inputs_embeds` would skip what some models do with the ids."""
+    if (call := current.call) is None:
+        return embeddings
+    by_row = embeddings.view(len(call.strength), -1, embeddings.shape[-1])
+    return call.prefix(by_row, call.is_prefix, call.strength).view_as(embeddings)

@@ -1,8 +1,10 @@
 """The settings saved with a checkpoint."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from transformers import AutoConfig, PreTrainedConfig
+
+from .versions import check_version
 
 FORMAT_VERSION = 1
 
@@ -11,7 +13,7 @@ class LHTSConfig(PreTrainedConfig):
     """See docs/checkpoints.md for the meaning of each field."""
 
     model_type = "lhts"
-    sub_configs: ClassVar[dict[str, Any]] = {"text_config": AutoConfig}
+    sub_configs: ClassVar[dict[str, type]] = {"text_config": AutoConfig}
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache"]
     has_no_defaults_at_init = True
 
@@ -33,17 +35,20 @@ class LHTSConfig(PreTrainedConfig):
     card: dict[str, Any] | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if not isinstance(self.format_version, int) or self.format_version > FORMAT_VERSION:
-            raise ValueError(
-                f"This checkpoint has format version {self.format_version!r}, and this lhts_hf reads up to "
-                f"{FORMAT_VERSION}. Upgrade lhts_hf."
-            )
+        check_version(self.format_version, FORMAT_VERSION, "This checkpoint")
         if isinstance(self.text_config, dict):
             self.text_config = AutoConfig.for_model(**self.text_config)
         # The parent hands this setting down to `text_config`, which may belong to a live model.
         kwargs.setdefault("attn_implementation", getattr(self.text_config, "_attn_implementation", None))
         kwargs.setdefault("experts_implementation", getattr(self.text_config, "_experts_implementation", None))
         super().__post_init__(**kwargs)
+
+    @property
+    def kind(self) -> Literal["untrained", "adapter", "full"]:
+        """What is trained: nothing, an adapter on p, or all weights, so that p is a second model."""
+        if self.adapter is not None:
+            return "adapter"
+        return "full" if self.base_finetuned else "untrained"
 
     @property
     def context_length(self) -> int | None:

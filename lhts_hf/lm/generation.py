@@ -74,7 +74,7 @@ class LHTSGenerationMixin(GenerationMixin):
     language_model: Any
     device: Any
 
-    def _resolve_temperatures(self, value: Temperature | None, rows: int) -> Tensor:
+    def resolve_temperatures(self, value: Temperature | None, rows: int) -> Tensor:
         if value is None:
             value = getattr(self.generation_config, "long_horizon_temperature", None)
         return as_temperatures(1.0 if value is None else value, "long_horizon_temperature", rows)
@@ -112,7 +112,7 @@ class LHTSGenerationMixin(GenerationMixin):
 
         input_ids, mask = self._prompt(inputs, kwargs, options)
         rows = add_start_tokens(input_ids, mask, self.config.start_token_id)
-        temperatures = self._resolve_temperatures(options.get("long_horizon_temperature"), len(mask)).to(mask.device)
+        temperatures = self.resolve_temperatures(options.get("long_horizon_temperature"), len(mask)).to(mask.device)
         given = options.get("temperature")
         myopic = as_temperatures(1.0 if given is None else given, "temperature", len(mask), allow_zero=True)
         changed: dict[str, Any] = _length_options(

@@ -24,7 +24,7 @@ def calibrate_length_costs(model: Any, prompts: Rows) -> None:
         raise ValueError(f"`length_policy` must be one of {LENGTH_POLICIES}, not {config.length_policy!r}.")
     if config.length_policy == "exact" or config.length_costs is not None:
         return
-    reference, device = model._get_reference(), prompts.input_ids.device
+    reference, device = model.reference().network, prompts.input_ids.device
     head = OutputHead.of(reference)
     rows = torch.arange(CALIBRATION_SAMPLES, device=device) % len(prompts.input_ids)
     longest = int(prompts.attention_mask.sum(1).max())
@@ -41,7 +41,7 @@ def calibrate_length_costs(model: Any, prompts: Rows) -> None:
                 (prompts.input_ids[chosen], prompts.attention_mask[chosen]),
                 grid.repeat_interleave(CALIBRATION_SAMPLES),
                 uniforms.repeat(len(grid), 1),
-                model._end_token_ids,
+                model.end_token_ids,
             )
         totals, counts = (part.reshape(len(grid), -1).sum(1) for part in (samples.log_normalizers, samples.live))
         costs += (totals / counts).tolist()

@@ -3,20 +3,21 @@
 import copy
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from .adapter import adapter_strength, inject_adapter, keep_strength_in_recomputation
-from .base_models import as_plain_model, load_base, load_causal_lm
+from .adapter import inject_adapter
+from .base_models import ModelOrName, as_plain_model, load_base, load_causal_lm
 from .checkpoints import LHTSPreTrainedModel
-from .conditioning import Lookahead, TemperaturePrefix
+from .conditioning import Lookahead, TemperaturePrefix, add_prefix
 from .configuration import LHTSConfig
 from .generation import LHTSGenerationMixin, sampling_defaults
-from .network import call_with_positions, check_separable, finish_logits, mask_if_padded
+from .network import Network, check_separable, mask_if_padded
+from .policy import Policy
 from .prefix import (
     add_start_tokens,
     cached_slots,
@@ -35,18 +36,15 @@ def _token_ids(value: int | list[int] | None, vocabulary_size: int) -> list[int]
 
 
 class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
-    """Wraps a causal LM p as q_T, which is trained toward p^(1/T) over whole sequences.
+    """The model as a checkpoint carries it. The package's class of this name adds cards and pushing."""
 
-    Make one with `from_base`, or load one with `from_pretrained`.
-    """
-
-    _reference: Any
+    _reference: Network | None
     supports_gradient_checkpointing = True
     _keep_in_fp32_modules_strict = ("temperature_prefix", "lookahead")  # type: ignore[assignment]
     # The wrapped model checks these for itself.
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
 
-    def __init__(self, config: LHTSConfig, language_model: Any = None) -> None:
+    def __init__(self, config: LHTSConfig, language_model: Network | None = None) -> None:
         super().__init__(config)
         if language_model is None:
             language_model = AutoModelForCausalLM.from_config(config.text_config)
@@ -56,20 +54,21 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
         self.language_model = language_model
         self.temperature_prefix = TemperaturePrefix(self.get_input_embeddings().weight.shape[1])
         self.temperature_prefix.to(self.get_input_embeddings().weight.device)
+        self._hook_embeddings()
         self.lookahead: Lookahead | None = None
-        self._origin: dict[str, Any] = {}
+        self.origin = {}
         self._separable = False
-        self._set_reference(None)
+        self.set_reference(None)
         self.post_init()
         if config.adapter is not None:
             inject_adapter(language_model, config.adapter)
         if config.lookahead_rank:
-            self._add_lookahead(config.lookahead_rank)
+            self.add_lookahead(config.lookahead_rank)
 
     @classmethod
     def from_base(
-        cls, base_model: Any, *, myopic_skip: bool = True, start_token_id: int | None = None, **kwargs: Any
-    ) -> "LHTSForCausalLM":
+        cls, base_model: ModelOrName, *, myopic_skip: bool = True, start_token_id: int | None = None, **kwargs: Any
+    ) -> Self:
         """An untrained model, which with the skip is exactly myopic temperature.
 
         Args:
@@ -79,14 +78,16 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
             kwargs: options for `AutoModelForCausalLM.from_pretrained`, such as `dtype` or `revision`.
         """
         if isinstance(base_model, str | os.PathLike):
-            base_model, name, revision = load_causal_lm(os.fspath(base_model), **kwargs)
+            network, name, revision = load_causal_lm(os.fspath(base_model), **kwargs)
+            network = as_plain_model(network)
         elif kwargs:
             raise ValueError(f"{sorted(kwargs)} apply only when the base model is given by name. Remove them.")
         else:
-            name, revision = getattr(base_model, "name_or_path", ""), None
-        base_model = as_plain_model(base_model)
-        size = base_model.get_input_embeddings().weight.shape[0]
-        sources = (base_model.config.get_text_config(), base_model.generation_config)
+            network = as_plain_model(base_model)
+            name = getattr(base_model, "name_or_path", "")
+            revision = None
+        size = network.get_input_embeddings().weight.shape[0]
+        sources = (network.config.get_text_config(), network.generation_config)
         given = [getattr(source, f"{kind}_token_id", None) for kind in ("bos", "eos") for source in sources]
         starts = [t for ids in (given if start_token_id is None else [start_token_id]) for t in _token_ids(ids, size)]
         if not starts:
@@ -95,115 +96,89 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
                 "default. Pass a valid `start_token_id=`."
             )
         config = LHTSConfig(
-            text_config=base_model.config,
+            text_config=network.config,
             start_token_id=starts[0],
             myopic_skip=myopic_skip,
             base_model_name_or_path=name or None,
             base_model_revision=revision,
         )
-        model = cls(config, base_model)
-        model.generation_config = sampling_defaults(base_model.generation_config)
+        model = cls(config, network)
+        model.generation_config = sampling_defaults(network.generation_config)
         return model.eval()
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, TemperaturePrefix | Lookahead):
             module.reset_parameters()
 
-    def get_input_embeddings(self) -> Any:
+    def get_input_embeddings(self) -> nn.Embedding:
         return self.language_model.get_input_embeddings()
 
-    def get_output_embeddings(self) -> Any:
+    def get_output_embeddings(self) -> nn.Linear:
         return self.language_model.get_output_embeddings()
 
-    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
-        if self.config.adapter is not None or self.config.base_finetuned:
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        if self.config.kind != "untrained":
             raise ValueError(
                 "`resize_token_embeddings` would change the reference that this model is trained against. "
                 "Resize before making the trainer."
             )
         self.config.length_costs = None
-        return self.language_model.resize_token_embeddings(*args, **kwargs)
+        embeddings = self.language_model.resize_token_embeddings(*args, **kwargs)
+        self._hook_embeddings()
+        return embeddings
 
-    def _add_lookahead(self, rank: int) -> None:
+    def _hook_embeddings(self) -> None:
+        """Let the prefix into the embedding layer. A network that is wrapped twice gets one hook."""
+        layer = self.get_input_embeddings()
+        if add_prefix not in layer._forward_hooks.values():
+            layer.register_forward_hook(add_prefix)
+
+    def add_lookahead(self, rank: int) -> None:
         weight = self.get_output_embeddings().weight
         self.lookahead = Lookahead(weight.shape[1], rank, self.config.lookahead_is_linear).to(weight.device)
         self.config.lookahead_rank = rank
 
-    def _set_reference(self, reference: Any) -> None:
-        vars(self)["_reference"] = reference  # not a submodule, so that it is never trained, wrapped or saved as q
+    def set_reference(self, network: Network | None) -> None:
+        """Give a full finetune its p."""
+        vars(self)["_reference"] = network  # not a submodule, so that it is never trained, wrapped or saved as q
 
-    def _get_reference(self) -> Any:
-        """The frozen p, as a plain causal LM on this model's device. Loaded on first use after a full finetune."""
+    def reference(self) -> Policy:
+        """The frozen p, on this model's device. A full finetune loads it on first use."""
         if not self._separable:
             check_separable(self.language_model, self.config.start_token_id)
             self._separable = True
-        if not self.config.base_finetuned:
-            return self.language_model
-        if self._reference is None:
-            options = {"dtype": self.dtype, "config": copy.deepcopy(self.config.text_config)}
-            self._set_reference(load_base(self.config, self._origin, **options).requires_grad_(False))
-        return self._reference.to(self.device).eval()
+        if self.config.kind != "full":
+            return Policy(self.language_model)
+        network = self._reference
+        if network is None:
+            network = load_base(
+                self.config, self.origin, dtype=self.dtype, config=copy.deepcopy(self.config.text_config)
+            )
+            self.set_reference(network.requires_grad_(False))
+        return Policy(network.to(self.device).eval())
 
-    def _has_learned(self) -> bool:
-        """Whether the network's own logits can depend on T."""
-        has_parts = self.config.adapter is not None or self.lookahead is not None
-        return has_parts or bool(self.temperature_prefix.vector.any())
+    def policy(self) -> Policy:
+        """The trained q_T."""
+        config = self.config
+        parts = (self.temperature_prefix, self.lookahead, config.myopic_skip, config.start_token_id)
+        return Policy(self.language_model, *parts)
 
     @property
-    def _end_token_ids(self) -> list[int]:
+    def end_token_ids(self) -> list[int]:
         return _token_ids(self.generation_config.eos_token_id, self.get_input_embeddings().weight.shape[0])
-
-    def _run(
-        self, module: nn.Module, input_ids: Tensor, position_ids: Tensor, temperatures: Tensor, **inputs: Any
-    ) -> Any:
-        """Call the wrapped model or its body, with the prefix wherever the position is 0."""
-        strength = 1 - temperatures  # in float32: bf16 cannot tell 0.999 from 1
-        is_prefix = position_ids == 0
-        embeddings = self.get_input_embeddings()(input_ids.masked_fill(is_prefix, self.config.start_token_id))
-        embeddings = self.temperature_prefix(embeddings, is_prefix.to(embeddings.device), strength)
-        if self.training and self.config.adapter is not None:
-            keep_strength_in_recomputation(self.language_model)
-        with adapter_strength(strength):
-            return call_with_positions(module, position_ids, inputs_embeds=embeddings, **inputs)
-
-    def _body(self, input_ids: Tensor, position_ids: Tensor, temperatures: Tensor, **inputs: Any) -> Any:
-        """The body's output, whose `last_hidden_state` is what q_T feeds to the output layer."""
-        output = self._run(self.language_model.base_model, input_ids, position_ids, temperatures, **inputs)
-        if self.lookahead is not None:
-            hidden = output.last_hidden_state
-            output.last_hidden_state = self.lookahead(hidden, 1 - temperatures.to(hidden.device))
-        return output
-
-    def _predict(
-        self, input_ids: Tensor, position_ids: Tensor, temperatures: Tensor, logits_to_keep: int | Tensor, **inputs: Any
-    ) -> CausalLMOutputWithPast:
-        """q_T for rows that already have their slots."""
-        if self.lookahead is None:
-            inputs["logits_to_keep"] = logits_to_keep
-            output = self._run(self.language_model, input_ids, position_ids, temperatures, **inputs)
-            logits = output.logits.float()
-        else:
-            output = self._body(input_ids, position_ids, temperatures, **inputs)
-            kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-            logits = self.get_output_embeddings()(output.last_hidden_state[:, kept]).float()
-            logits = finish_logits(logits, self.config.text_config.get_text_config())
-        if self.config.myopic_skip:
-            logits = logits / temperatures.to(logits.device)[:, None, None]
-        rest = {name: output.get(name) for name in ("cache", "hidden_states", "attentions")}
-        return CausalLMOutputWithPast(logits=logits, **rest)
 
     def forward(
         self,
-        input_ids: Any = None,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
-        position_ids: Any = None,
-        cache: Any = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
         labels: Tensor | None = None,
         logits_to_keep: int | Tensor = 0,
         long_horizon_temperature: Temperature | None = None,
         return_dict: bool | None = None,
         _temperatures: Tensor | None = None,
-        _loss: Callable[["LHTSForCausalLM"], Any] | None = None,
+        _loss: Callable[[Policy], object] | None = None,
         **kwargs: Any,
     ) -> Any:
         """The logits of q_T in float32, aligned with `input_ids` as in a stock model.
@@ -213,17 +188,19 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
             labels: gives the plain cross-entropy under q_T. The LHTS loss is `LHTSTrainer`'s.
         """
         if _loss is not None:  # the trainer's loss runs here, where DDP, FSDP and autocast have their hooks
-            return _loss(self)
+            return _loss(self.policy())
         for name in ("inputs_embeds", "token_type_ids"):
             if kwargs.pop(name, None) is not None:
                 raise ValueError(f"`{name}` cannot be used with a temperature prefix. Pass `input_ids` alone.")
-        if _temperatures is not None:  # `generate` has placed the slots already
+        if input_ids is None:
+            raise ValueError("Pass `input_ids`.")
+        if _temperatures is not None and position_ids is not None:  # `generate` has placed the slots already
             inputs = {"attention_mask": attention_mask, "cache": cache, **kwargs}
-            return self._predict(input_ids, position_ids, _temperatures, logits_to_keep, **inputs)
+            return self.policy().predict(input_ids, position_ids, _temperatures, logits_to_keep, **inputs)
 
         cache = kwargs.pop("past_key_values", cache)
         width = input_ids.shape[-1]
-        temperatures = self._resolve_temperatures(long_horizon_temperature, len(input_ids)).to(input_ids.device)
+        temperatures = self.resolve_temperatures(long_horizon_temperature, len(input_ids)).to(input_ids.device)
         input_ids, mask, added = self._place_slots(input_ids, attention_mask, position_ids, cache, temperatures)
         check_context(int(mask.sum(1).max()), self.config.context_length, "Shorten the input.")
         shift = input_ids.shape[1] - width
@@ -234,7 +211,7 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
         loss_options = {key: kwargs.pop(key) for key in ("num_items_in_batch", "shift_labels") if key in kwargs}
         positions = positions_of(mask)[:, -input_ids.shape[1] :]
         inputs = {"attention_mask": mask_if_padded(mask), "cache": cache, **kwargs}
-        output: Any = self._predict(input_ids, positions, temperatures, logits_to_keep, **inputs)
+        output = self.policy().predict(input_ids, positions, temperatures, logits_to_keep, **inputs)
         mark_cache(output.cache, added, temperatures)
 
         parts = dict(output)
@@ -248,11 +225,16 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
         return output.to_tuple() if return_dict is False else output
 
     def _place_slots(
-        self, input_ids: Tensor, mask: Tensor | None, position_ids: Tensor | None, cache: Any, temperatures: Tensor
+        self,
+        input_ids: Tensor,
+        mask: Tensor | None,
+        position_ids: Tensor | None,
+        cache: Cache | None,
+        temperatures: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The new ids and the whole mask with the prefix's slots, and the rows whose slot was added."""
         added = cached_slots(cache, temperatures)
-        if added is None:
+        if cache is None or added is None:
             rows = add_start_tokens(input_ids, mask, self.config.start_token_id)
             check_position_ids(position_ids, torch.ones_like(input_ids) if mask is None else mask)
             return rows
@@ -262,8 +244,3 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
             raise ValueError(f"`attention_mask` must cover the cached and the new tokens, with the shape {shape}.")
         check_position_ids(position_ids, mask)
         return input_ids, unmask_slots(mask, added), added
-
-
-if __name__.startswith("lhts_hf."):  # a checkpoint's copy of this file must not claim other checkpoints
-    AutoConfig.register(LHTSConfig.model_type, LHTSConfig, exist_ok=True)
-    AutoModelForCausalLM.register(LHTSConfig, LHTSForCausalLM, exist_ok=True)

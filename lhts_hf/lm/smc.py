@@ -54,21 +54,21 @@ class PairedDecoder:
         heads: list[OutputHead],
         myopic: bool = False,
     ) -> None:
-        reference, ones = model._get_reference(), torch.ones_like(temperatures)
+        reference, ones = model.reference().network, torch.ones_like(temperatures)
         self.divide, self.temperatures, self.heads = myopic or model.config.myopic_skip, temperatures, heads
-        self.stacked = not myopic and reference is model.language_model and model._has_learned()
+        self.stacked = not myopic and reference is model.language_model and model.config.kind == "adapter"
         if self.stacked:  # p is this same network at T = 1, so both ride in one batch
             both = torch.cat([ones, temperatures])
-            self.decoders = [Decoder(model._body, input_ids.repeat(2, 1), mask.repeat(2, 1), both)]
+            self.decoders = [Decoder(model.policy().body, input_ids.repeat(2, 1), mask.repeat(2, 1), both)]
         else:
             self.decoders = [Decoder(reference_body(reference), input_ids, mask, ones)]
         if not myopic and reference is not model.language_model:
-            self.decoders.append(Decoder(model._body, input_ids, mask, temperatures))
+            self.decoders.append(Decoder(model.policy().body, input_ids, mask, temperatures))
 
     @staticmethod
     def heads_of(model: Any) -> list[OutputHead]:
         """p's output layer, then q_T's if it has its own."""
-        return [OutputHead.of(network) for network in dict.fromkeys([model._get_reference(), model.language_model])]
+        return [OutputHead.of(network) for network in dict.fromkeys([model.reference().network, model.language_model])]
 
     def log_probs(self) -> tuple[Tensor, Tensor]:
         """log p and log q_T, each (rows, vocabulary)."""

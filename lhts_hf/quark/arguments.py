@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from transformers import TrainingArguments
 
-from ..training.options import check_whole, option
+from ..options import check_whole, option
 
 
 @dataclass

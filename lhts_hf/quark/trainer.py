@@ -13,11 +13,11 @@ from transformers import Trainer, set_seed
 
 from ..data.preparing import as_dataset, tokenize_dataset
 from ..hub.prefix_token import with_prefix_token
+from ..hub.staging import staged
+from ..hub.tokenizers_by_name import own_tokenizer
 from ..lm.base_models import load_causal_lm
-from ..lm.modeling import LHTSForCausalLM
 from ..lm.prefix import check_context
-from ..lm.staging import staged
-from ..lm.tokenizers_by_name import own_tokenizer
+from ..model import LHTSForCausalLM
 from ..training.batches import row_uniforms
 from ..training.checkpoint_files import list_checkpoints
 from ..training.data_setup import row_tokenizer
@@ -59,10 +59,14 @@ class QuarkTrainer(Trainer):
                 "launch` for several GPUs, and `lhts publish` on the result."
             )
         wrapped = LHTSForCausalLM.from_base(model)
-        network, start, limit = wrapped._get_reference(), wrapped.config.start_token_id, wrapped.config.context_length
+        network, start, limit = (
+            wrapped.reference().network,
+            wrapped.config.start_token_id,
+            wrapped.config.context_length,
+        )
         check_context(args.max_new_tokens + 1, limit, "Lower `max_new_tokens`.")
         tokenizer = processing_class or own_tokenizer(wrapped)
-        self._prompts, self._ends, self._pool = None, wrapped._end_token_ids, Pool()
+        self._prompts, self._ends, self._pool = None, wrapped.end_token_ids, Pool()
         if train_dataset is not None:
             sizes = {"max_length": (limit or 2**31) - args.max_new_tokens, "prompt_length": args.prompt_length}
             self._prompts = tokenize_dataset(

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from transformers import TrainingArguments
 
-from .options import LHTSOptions, option
+from ..options import option
+from .options import LHTSOptions
 
 _REFUSED = {
     "label_smoothing_factor": "it would change the target",

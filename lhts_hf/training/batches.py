@@ -15,10 +15,10 @@ from ..data.tokenizing import IGNORED, TEMPERATURE
 from ..lm.decoding import is_end, pick, reference_body, sample_reference, temper
 from ..lm.frozen_linear import FrozenLinear
 from ..lm.length import length_costs
-from ..lm.modeling import LHTSForCausalLM
 from ..lm.network import OutputHead, evaluation_mode, mask_if_padded
 from ..lm.prefix import Rows, add_start_tokens, check_context, check_position_ids, pad_left, positions_of
 from ..lm.temperatures import as_temperatures
+from ..model import LHTSForCausalLM
 from .score_cache import ScoreCache
 
 
@@ -76,7 +76,7 @@ class BatchMaker:
 
     def head(self) -> OutputHead:
         """p's output layer, prepared once for each device and precision."""
-        reference = self.model._get_reference()
+        reference = self.model.reference().network
         key = (reference.device, reference.dtype, torch.is_autocast_enabled(reference.device.type))
         if self._head is None or self._head[0] != key:
             with torch.no_grad():
@@ -117,7 +117,7 @@ class BatchMaker:
 
     def _batch(self, input_ids: Tensor, mask: Tensor, trained: Tensor, temperatures: Tensor) -> Batch:
         live = (trained & (positions_of(mask) > 0))[:, 1:]
-        ends = is_end(input_ids[:, 1:], self.model._end_token_ids)
+        ends = is_end(input_ids[:, 1:], self.model.end_token_ids)
         after_repeat = ends_a_repeat(input_ids, mask, self.neutral_repeats)[:, :-1]
         return Batch(input_ids, mask, temperatures, find_segments(live.cpu(), ends.cpu()), after_repeat)
 
@@ -135,12 +135,12 @@ class BatchMaker:
         head = self.head()
         with self.products:
             samples = sample_reference(
-                self.model._get_reference(),
+                self.model.reference().network,
                 head,
                 (prompts.input_ids, prompts.attention_mask),
                 temperatures.to(device),
                 uniforms.to(device),
-                self.model._end_token_ids,
+                self.model.end_token_ids,
                 myopic,
             )
         batch = self._batch(
@@ -174,7 +174,7 @@ class BatchMaker:
             return batch.scores.hidden
         if self.cache is not None and (hidden := self.cache.read(batch.labels, batch.input_ids, batch.attention_mask)):
             return torch.cat(hidden).to(batch.input_ids.device)
-        reference = self.model._get_reference()
+        reference = self.model.reference().network
         with evaluation_mode(reference), self.products:
             states = batch.hidden_states(reference_body(reference))
         if self.cache is not None:

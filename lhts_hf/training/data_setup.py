@@ -8,8 +8,8 @@ import datasets
 from ..core.temperatures import TemperatureSchedule
 from ..data.preparing import Prepared, first_row
 from ..data.tokenizing import TEMPERATURE, RowTokenizer, is_prompt_only
-from ..lm.modeling import LHTSForCausalLM
 from ..lm.prefix import check_context
+from ..model import LHTSForCausalLM
 from .options import DEFAULT_RANGE, LHTSOptions
 
 _DEFAULT_MAX_LENGTH = 1024
@@ -60,7 +60,7 @@ def plan_data(options: LHTSOptions, model: LHTSForCausalLM, tokenizer: Any, data
 
 def row_tokenizer(model: LHTSForCausalLM, tokenizer: Any, **options: Any) -> RowTokenizer:
     size = model.get_input_embeddings().weight.shape[0]
-    return RowTokenizer(tokenizer, model.config.start_token_id, model._end_token_ids, size, **options)
+    return RowTokenizer(tokenizer, model.config.start_token_id, model.end_token_ids, size, **options)
 
 
 def choose_schedule(options: LHTSOptions, dataset: Any) -> TemperatureSchedule:

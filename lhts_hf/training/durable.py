@@ -19,7 +19,8 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import rotate_checkpoints
 
-from ..lm.staging import explaining_write_errors, holds_model, staged
+from ..files import explaining_write_errors
+from ..hub.staging import holds_model, staged
 from .checkpoint_files import STATISTICS_NAME, list_checkpoints, read_sealed, seal
 from .hub_trainer import HubTrainer
 

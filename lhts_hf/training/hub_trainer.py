@@ -8,8 +8,8 @@ from huggingface_hub import HfApi
 from transformers import Trainer
 from transformers.trainer_utils import HubStrategy
 
-from ..lm.card import CARD_NAME, is_own_writing, name_repository
-from ..lm.pushing import create_repository, explaining_hub_errors
+from ..hub.card import CARD_NAME, is_own_writing, name_repository
+from ..hub.pushing import create_repository, explaining_hub_errors
 
 _METADATA = {"license": "license", "language": "language", "tags": "tags", "dataset_tags": "datasets"}
 

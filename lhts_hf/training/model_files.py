@@ -7,14 +7,15 @@ from typing import Any
 from safetensors.torch import load_file
 from transformers.utils import SAFE_WEIGHTS_NAME
 
+from ..hub.card import render_card
 from ..lm.base_models import REFERENCE_FOLDER
-from ..lm.card import render_card
+from ..model import embed_base
 from .durable import DurableTrainer
 
 
 class LanguageModelTrainer(DurableTrainer):
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
-        self.model._carry_base()
+        embed_base(self.model)
         super().init_hf_repo(token, private)
 
     def _render_card(self, metadata: dict[str, Any]) -> str:

@@ -9,12 +9,11 @@ from peft import PeftModel
 from torch import nn
 from transformers.activations import NewGELUActivation
 
+from ..hub.card import find_license
 from ..lm.adapter import adapter_settings, inject_adapter
 from ..lm.base_models import as_plain_model, load_base, load_causal_lm, pin_base
-from ..lm.card import find_license
-from ..lm.loading import load_model
-from ..lm.modeling import LHTSForCausalLM
 from ..lm.network import check_separable
+from ..model import LHTSForCausalLM, load_model
 
 DEFAULT_LOOKAHEAD_RANK = 64
 
@@ -54,11 +53,11 @@ def prepare_model(model: LHTSForCausalLM, ref_model: Any, peft_config: Any, look
         raise ValueError("float16 weights cannot be trained. Load the model in float32 and set `fp16=True`.")
     if started:
         if ref_model is not None:
-            model._set_reference(_frozen(load_base(config, model._origin, ref_model), language_model))
-        model._get_reference()
+            model.set_reference(_frozen(load_base(config, model.origin, ref_model), language_model))
+        model.reference()
         return
 
-    as_plain_model(model._get_reference())
+    as_plain_model(model.reference().network)
     config.card = {**find_license(config.base_model_name_or_path), **(config.card or {})}
     if settings is not None:
         pin_base(config, language_model)
@@ -78,14 +77,14 @@ def prepare_model(model: LHTSForCausalLM, ref_model: Any, peft_config: Any, look
             if reference.config.to_diff_dict() != language_model.config.to_diff_dict():
                 config.base_model_name_or_path = None  # a named p is loaded with q's config
         pin_base(config, reference)
-        model._set_reference(_frozen(reference, language_model))
+        model.set_reference(_frozen(reference, language_model))
         config.base_finetuned = True
     if lookahead_rank is None:
         lookahead_rank = 0 if settings is None or not config.myopic_skip else DEFAULT_LOOKAHEAD_RANK
     if lookahead_rank:
         has_bias = any(isinstance(part, nn.LayerNorm) and part.bias is not None for part in language_model.modules())
         config.lookahead_is_linear = not has_bias  # so that `lhts export` can fold it
-        model._add_lookahead(lookahead_rank)
+        model.add_lookahead(lookahead_rank)
 
 
 def _is_untrained_wrapper(model: Any) -> bool:

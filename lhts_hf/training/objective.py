@@ -6,8 +6,8 @@ from torch import Tensor
 from ..core.chunked_loss import Distribution, TokenLosses, chunked_loss
 from ..core.estimators import ControlVariateEstimator, Estimator, PaperEstimator, Scores, Weights
 from ..core.statistics import Reduce, RunningMean
-from ..lm.modeling import LHTSForCausalLM
 from ..lm.network import OutputHead
+from ..lm.policy import Policy
 from .batches import Batch, BatchMaker
 from .options import LHTSOptions
 
@@ -25,7 +25,7 @@ class Objective:
         if options.estimator == "paper":
             self.estimator = PaperEstimator(*settings)
         else:
-            width = batches.model._get_reference().get_output_embeddings().weight.shape[1]
+            width = batches.model.reference().network.get_output_embeddings().weight.shape[1]
             self.estimator = ControlVariateEstimator(*settings, bins, width)
         self.scale, self.normalize = RunningMean(bins), normalize and bins > 1
         self.statistics = {**self.estimator.statistics, "scale": self.scale}
@@ -46,9 +46,10 @@ class Objective:
         self.warm = True
         return torch.cat(hidden)
 
-    def loss(self, model: LHTSForCausalLM, batch: Batch, scores: Scores, weights: Weights) -> TokenLosses:
+    def loss(self, policy: Policy, batch: Batch, scores: Scores, weights: Weights) -> TokenLosses:
         """The summed loss. This must run inside `model.forward`."""
-        hidden = batch.hidden_states(model._body)
+        model = self.batches.model
+        hidden = batch.hidden_states(policy.body)
         if model.config.adapter is not None:
             head = self.batches.head()
         else:

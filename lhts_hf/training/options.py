@@ -1,33 +1,11 @@
 """The settings that LHTS adds to `TrainingArguments`. This imports no torch, so that `--help` can read it quickly."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+
+from ..options import check_whole, checked_temperatures, option
 
 DEFAULT_RANGE = (0.7, 1.1)
-
-
-def option(default: Any, text: str, **metadata: Any) -> Any:
-    return field(default=default, metadata={"help": text, **metadata})
-
-
-def check_whole(name: str, value: Any, least: int) -> None:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < least):
-        raise ValueError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
-
-
-def checked_temperatures(name: str, given: Any) -> list[float]:
-    given = given.tolist() if hasattr(given, "tolist") else given
-    values = list(given) if isinstance(given, list | tuple) else [given]
-    if not values or not all(isinstance(t, int | float) and t is not True and 0 < t < math.inf for t in values):
-        raise ValueError(f"`{name}` must hold finite numbers above 0, not {given!r}.")
-    return [float(value) for value in values]
-
-
-def one_temperature(name: str, given: Any) -> float:
-    if isinstance(given, list | tuple) or getattr(given, "ndim", 0) > 0:
-        raise ValueError(f"`{name}` must be one number, not {given!r}.")
-    return checked_temperatures(name, given)[0]
 
 
 @dataclass

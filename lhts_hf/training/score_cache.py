@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..data.tokenizing import IGNORED
+from ..files import explaining_write_errors
 from ..lm.base_models import checksums
-from ..lm.staging import explaining_write_errors
 
 FORMAT_VERSION = 1
 

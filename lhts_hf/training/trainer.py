@@ -14,9 +14,9 @@ from transformers.trainer_utils import align_special_tokens
 
 from ..data.preparing import as_dataset, collate, first_row, tokenize_dataset
 from ..data.tokenizing import TEMPERATURE
-from ..lm.card import LASTING
+from ..hub.card import LASTING
+from ..hub.tokenizers_by_name import check_tokenizer, find_tokenizer, own_tokenizer
 from ..lm.length import CALIBRATION_SAMPLES, calibrate_length_costs
-from ..lm.tokenizers_by_name import check_tokenizer, find_tokenizer, own_tokenizer
 from .arguments import LHTSTrainingArguments
 from .batches import Batch, BatchMaker
 from .data_setup import choose_schedule, plan_data
@@ -101,7 +101,7 @@ class LHTSTrainer(LanguageModelTrainer):
         prepare_model(model, ref_model, peft_config, args.lookahead_rank)
         if args.disable_dropout:
             disable_dropout(model)
-        for network in (model, model._get_reference()):
+        for network in (model, model.reference().network):
             fuse_activations(network)
         if args.learning_rate is None:
             args.learning_rate = 1e-4 if model.config.adapter is None else 1.5e-3
@@ -115,7 +115,7 @@ class LHTSTrainer(LanguageModelTrainer):
             model, schedule, self._plan.source, self._plan.max_new_tokens, args.chunk_size, args.neutral_repeats
         )
         if args.score_cache_dir is not None:
-            self._batches.cache = ScoreCache(args.score_cache_dir, model._get_reference(), args.mixed_precision)
+            self._batches.cache = ScoreCache(args.score_cache_dir, model.reference().network, args.mixed_precision)
         self._objective = Objective(args, self._batches, normalize=True)
         self._eval_objective: Objective | None = None
         self._eval_rows = 0
@@ -226,7 +226,7 @@ class LHTSTrainer(LanguageModelTrainer):
             count, total, squares = self._sum_over_processes(sums)
             mean = total / count.clamp(min=1)
             std = (squares / count.clamp(min=1) - mean**2).clamp(min=0).sqrt()
-            self.model.lookahead.calibrate(mean, std, self.model._get_reference().get_output_embeddings().weight)
+            self.model.lookahead.calibrate(mean, std, self.model.reference().network.get_output_embeddings().weight)
         self._mark_trained()
 
     def _mark_trained(self) -> None:

@@ -18,7 +18,7 @@ def test_samples_and_scores_match_enumeration(kind):
         steps = exact.next_log_probs(model, prompt, [output.tokens], **own)[0]
         assert output.tokens == steps.argmax(-1).tolist()
         assert output.log_prob == pytest.approx(float(steps.amax(-1).sum()), abs=1e-4)
-    endings, reference = [[3], [1, 3, 2]], model._get_reference()
+    endings, reference = [[3], [1, 3, 2]], model.reference().network
     scores = [float(exact.log_probs(reference, p, [ending])) for p, ending in zip(PROMPTS, endings, strict=True)]
     assert system.reference_log_probs(PROMPTS, endings) == pytest.approx(scores, abs=1e-4)
 

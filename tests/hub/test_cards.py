@@ -8,7 +8,8 @@ from huggingface_hub import ModelCard
 
 from lhts_hf import LHTSForCausalLM, TemperedELBOCallback
 from lhts_hf.cli.main import main
-from lhts_hf.lm.card import MARKER, render_card
+from lhts_hf.hub.card import MARKER, render_card
+from lhts_hf.lm.checkpoints import code_files
 from lhts_hf.lm.configuration import LHTSConfig
 
 ROOT = Path(__file__).parents[2]
@@ -92,9 +93,8 @@ def test_a_release_is_small_current_and_measured(folder):
     assert card.data.eval_results
     assert card.data.license != "unknown"
     assert (folder / "reference").is_dir() or re.fullmatch("[0-9a-f]{40}", config.base_model_revision)
-    code = {path.name: path.read_bytes() for path in folder.glob("*.py")}
-    assert "modeling.py" in code
-    assert code == {name: (ROOT / "lhts_hf/lm" / name).read_bytes() for name in code}, "run scripts/refresh_releases.py"
+    links = sorted(path.resolve() for path in folder.glob("*.py"))
+    assert links == [path.resolve() for path in code_files()], "run scripts/releases/refresh.py"
 
 
 def test_the_character_release_runs_its_snippet(monkeypatch, capsys):

@@ -32,7 +32,7 @@ def test_a_model_built_in_memory_comes_back_with_its_reference(tmp_path, family,
         loaded = load(tmp_path)
         assert type(loaded) is LHTSForCausalLM
         assert_close(tiny.logits(loaded), tiny.logits(model))
-        assert_close(loaded._get_reference()(IDS).logits, tiny.base(family)(IDS).logits)
+        assert_close(loaded.reference().network(IDS).logits, tiny.base(family)(IDS).logits)
         tied = loaded.get_input_embeddings().weight is loaded.get_output_embeddings().weight
         assert tied == model.language_model.config.tie_word_embeddings
     loaded.save_pretrained(tmp_path / "again")
@@ -79,7 +79,7 @@ def test_loading_options_apply(tmp_path, base_folder, kind, dtype):
     model = saved(base_folder, tmp_path / "out/sub", kind)
     options = {"dtype": dtype, "attn_implementation": "eager", "subfolder": "sub", "device_map": "cpu"}
     loaded = LHTSForCausalLM.from_pretrained(tmp_path / "out", **options)
-    assert loaded.language_model.dtype == loaded._get_reference().dtype == dtype
+    assert loaded.language_model.dtype == loaded.reference().network.dtype == dtype
     assert loaded.language_model.config._attn_implementation == "eager"
     assert torch.equal(loaded.temperature_prefix.vector, model.temperature_prefix.vector)
     assert_close(tiny.logits(loaded).softmax(-1), tiny.logits(model).softmax(-1), atol=0.15, rtol=0)
@@ -119,7 +119,7 @@ def test_a_wrong_or_moved_base_is_named_and_can_be_given(tmp_path, base_folder, 
     model = saved(base_folder, tmp_path / "out", kind)
 
     def load(**options):
-        return LHTSForCausalLM.from_pretrained(tmp_path / "out", **options)._get_reference()
+        return LHTSForCausalLM.from_pretrained(tmp_path / "out", **options).reference().network
 
     moved = shutil.move(base_folder, tmp_path / "moved")
     with pytest.raises(OSError, match="ref_model="):
@@ -129,7 +129,7 @@ def test_a_wrong_or_moved_base_is_named_and_can_be_given(tmp_path, base_folder, 
         with pytest.raises(ValueError, match="Wrong base model"):
             load(**options)
     for given in (moved, tiny.base()):
-        assert_close(load(ref_model=given)(IDS).logits, model._get_reference()(IDS).logits)
+        assert_close(load(ref_model=given)(IDS).logits, model.reference().network(IDS).logits)
 
 
 @pytest.mark.parametrize("kind", ["adapter", "full"])

@@ -33,7 +33,7 @@ def test_an_adapter_model_at_temperature_one_is_the_base_model(family):
     model, ids = tiny.learned(family), torch.tensor([[tiny.START, 5, 6, 7]])
     expected = tiny.base(family)(ids).logits[0]
     assert_close(tiny.logits(model, ids[0], 1.0), expected, **CLOSE)
-    assert_close(model._get_reference()(ids).logits[0], expected, **CLOSE)
+    assert_close(model.reference().network(ids).logits[0], expected, **CLOSE)
     assert (tiny.logits(model, ids[0], 0.5) * 0.5 - expected).abs().max() > 0.1
 
 

@@ -79,7 +79,7 @@ def test_the_cache_follows_resampling_in_each_family(family):
 
 def test_each_prompt_is_encoded_once():
     model, shapes = small("untrained"), []
-    model._get_reference().transformer.wte.register_forward_hook(lambda m, args, out: shapes.append(args[0].shape))
+    model.reference().network.transformer.wte.register_forward_hook(lambda m, args, out: shapes.append(args[0].shape))
     run(model, [[2, 2, 1], [2]], 8, 3)
     assert shapes[0] == (2, 4)
     assert set(shapes[1:]) == {(48, 1)}
@@ -127,13 +127,15 @@ def test_an_opening_that_all_prompts_share_is_encoded_once_with_the_same_result(
 
     def body(input_ids, *args, **kwargs):
         fed.append(tuple(input_ids.shape))
-        return model._body(input_ids, *args, **kwargs)
+        return model.policy().body(input_ids, *args, **kwargs)
 
     with torch.no_grad():
         decoder = Decoder(body, *tiny.pad(prompts).values(), temperatures)
         decoder.advance(torch.tensor([3, 3, 3]))
         for row, prompt in enumerate(prompts):
             ids = torch.tensor([[*prompt, 3]])
-            alone = model._body(ids, torch.arange(ids.shape[1])[None], temperatures[row, None]).last_hidden_state
+            alone = (
+                model.policy().body(ids, torch.arange(ids.shape[1])[None], temperatures[row, None]).last_hidden_state
+            )
             torch.testing.assert_close(decoder.hidden[row], alone[0, -1], atol=1e-3, rtol=1e-3)
     assert fed[:2] == [(2, 20), (3, 45 if family == "gemma2" else 25)]  # a sliding window does without

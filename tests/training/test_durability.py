@@ -62,7 +62,7 @@ def test_a_full_finetune_resumes_against_the_original_reference(tmp_path, family
     )
     resumed.train(checkpoint)
     assert_same_run(resumed, unbroken)
-    assert_close(resumed.model._get_reference().state_dict(), tiny.base(family).state_dict())
+    assert_close(resumed.model.reference().network.state_dict(), tiny.base(family).state_dict())
     assert resumed.model.config.length_costs == unbroken.model.config.length_costs
 
 

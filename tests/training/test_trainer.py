@@ -161,7 +161,7 @@ def test_training_moves_q_and_leaves_p_alone_without_dropout(tmp_path, peft):
     assert float(scores.log_probs.sum()) == pytest.approx(float(exact.log_probs(tiny.base(), [0], [(5, 6, 7)])), 1e-5)
     assert model.language_model.transformer.drop.training
     assert model.temperature_prefix.vector.any()
-    frozen = {weight for name, weight in model._get_reference().named_parameters() if "lora_" not in name}
+    frozen = {weight for name, weight in model.reference().network.named_parameters() if "lora_" not in name}
     assert not frozen & {weight for group in trainer.optimizer.param_groups for weight in group["params"]}
     assert not any("reference" in name for name in model.state_dict())
 
@@ -182,7 +182,7 @@ def test_a_given_reference_is_the_one_that_is_tempered(tmp_path, family):
     log_p, log_q = (exact.next_log_probs(model, [0], [(5, 6, 7)])[0] for model in (given, tiny.base(seed=1)))
     assert trainer.state.log_history[0]["loss"] == pytest.approx(float(-(log_p.exp() * log_q).sum(-1).mean()), 1e-4)
     trainer.save_model()
-    assert_close(LHTSForCausalLM.from_pretrained(tmp_path)._get_reference().state_dict(), given.state_dict())
+    assert_close(LHTSForCausalLM.from_pretrained(tmp_path).reference().network.state_dict(), given.state_dict())
 
 
 @pytest.mark.parametrize(("source", "temperature"), [("myopic", 0.5), ("reference", 1.0)])
@@ -191,7 +191,9 @@ def test_samples_follow_the_full_softmax_and_never_pass_through_p_again(tmp_path
     trainer = tiny.trainer(tmp_path, tiny.base(**settings), sample_source=source, temperatures=[0.5], max_new_tokens=2)
     trainer._calibrate()
     widths, prompts = [], collate([{"input_ids": [0], "labels": [0]}] * 6000)
-    trainer.model._get_reference().transformer.wte.register_forward_hook(lambda m, a, o: widths.append(a[0].shape[1]))
+    trainer.model.reference().network.transformer.wte.register_forward_hook(
+        lambda m, a, o: widths.append(a[0].shape[1])
+    )
     batch = trainer.get_batch_samples(iter([prompts]), 1, "cpu")[0][0]
     trainer.compute_loss(trainer.model, batch)
     assert widths == [1, 1]
@@ -203,7 +205,7 @@ def test_samples_follow_the_full_softmax_and_never_pass_through_p_again(tmp_path
 def test_corpus_scores_are_cached_by_data_and_model(tmp_path):
     def passes(model, rows):
         calls = []
-        model._get_reference().transformer.wte.register_forward_hook(lambda *_: calls.append(1))
+        model.reference().network.transformer.wte.register_forward_hook(lambda *_: calls.append(1))
         result = gradients(tmp_path, model, rows, score_cache_dir=str(tmp_path / "scores"), length_policy="exact")
         return len(calls), result
 

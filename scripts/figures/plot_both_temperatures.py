@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 from lhts_hf import LHTSForCausalLM
 from lhts_hf.evaluation.samplers import Experiment, Sampler
 from lhts_hf.evaluation.summaries import distinct_interval, text_figures
-from lhts_hf.lm.card import show
-from lhts_hf.lm.tokenizers_by_name import own_tokenizer
+from lhts_hf.hub.card import show
+from lhts_hf.hub.tokenizers_by_name import own_tokenizer
 
 LONG_HORIZON, MYOPIC = (0.1, 0.3, 0.5, 0.7, 0.9, 1.0), (0.1, 0.3, 0.5, 0.7, 1.0)
 SWEEP = (0.03, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.7, 1.0)

@@ -22,9 +22,9 @@ from lhts_hf.data.loading import iter_rows
 from lhts_hf.evaluation.intervals import mean
 from lhts_hf.evaluation.prompts import prompts_from_rows
 from lhts_hf.evaluation.samplers import Experiment, Sampler
-from lhts_hf.lm.card import show
+from lhts_hf.hub.card import show
+from lhts_hf.hub.tokenizers_by_name import own_tokenizer
 from lhts_hf.lm.frozen_linear import FrozenLinear
-from lhts_hf.lm.tokenizers_by_name import own_tokenizer
 
 T, NEW_TOKENS = 0.8, 16
 LENGTH = {"max_new_tokens": NEW_TOKENS, "eos_token_id": None, "pad_token_id": 50256}

@@ -19,7 +19,7 @@ def find_tokenizer(*sources: tuple[str | None, str | None]) -> Any:
 
 def own_tokenizer(model: Any) -> Any:
     """The tokenizer saved with the model's checkpoint, else its base model's, else None."""
-    origin, config = model._origin, model.config
+    origin, config = model.origin, model.config
     return find_tokenizer(
         (origin.get("name"), origin.get("revision")), (config.base_model_name_or_path, config.base_model_revision)
     )

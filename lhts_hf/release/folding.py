@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from ..lm.adapter import ScaledLoraLinear
 from ..lm.base_models import base_weights
-from ..lm.modeling import LHTSForCausalLM
 from ..lm.network import check_separable
+from ..model import LHTSForCausalLM
 
 _NEVER = -1e4  # the prefix token's logit
 _WIDENABLE = ("llama", "mistral", "qwen3")  # RMSNorm throughout, and a head size that is independent of the width
@@ -139,7 +139,9 @@ def _check_agreement(model: LHTSForCausalLM, stock: Any, temperature: float) -> 
     prefix, start, length = stock.config.bos_token_id, model.config.start_token_id, model.config.context_length
     ids = torch.randint(prefix, (4, min(16, length or 16)), generator=torch.Generator().manual_seed(0))
     ids[:, 0] = ids[0, -2] = start
-    output: Any = model._predict(ids, torch.arange(ids.shape[1]).expand_as(ids), torch.full((4,), temperature), 0)
+    output: Any = model.policy().predict(
+        ids, torch.arange(ids.shape[1]).expand_as(ids), torch.full((4,), temperature), 0
+    )
     ids[:, 0] = prefix
     expected, found = output.logits.log_softmax(-1), stock(ids).logits.log_softmax(-1)
     error = ((found[..., :-1] - expected).abs() / (1 + expected.abs() / 10)).max()  # rounding grows with the value

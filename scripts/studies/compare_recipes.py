@@ -26,8 +26,8 @@ from lhts_hf.evaluation.intervals import by_prompt, mean
 from lhts_hf.evaluation.prompts import prompts_from_rows
 from lhts_hf.evaluation.samplers import Experiment, Sampler
 from lhts_hf.evaluation.summaries import text_figures
-from lhts_hf.lm.card import show
-from lhts_hf.lm.tokenizers_by_name import own_tokenizer
+from lhts_hf.hub.card import show
+from lhts_hf.hub.tokenizers_by_name import own_tokenizer
 
 MODEL, T, MINUTES = "openai-community/gpt2", 0.8, (5, 10, 15)
 BF16 = has_fast_bf16(torch.device("cpu"))
@@ -152,7 +152,7 @@ def quark_point(study: Study) -> dict[str, Any]:
     model = LHTSForCausalLM.from_base(network, myopic_skip=False, start_token_id=controlled.start)
     model.temperature_prefix.vector.data = (embeddings[controlled.best] - embeddings[controlled.start]) / (1 - T)
     model.config.base_finetuned = True
-    model._set_reference(controlled.reference)
+    model.set_reference(controlled.reference)
     return {**spent, **study.measure(model)}
 
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
-from ..lm.card import CARD_NAME, render_card
+from ..hub.card import CARD_NAME, render_card
+from ..hub.prefix_token import with_prefix_token
+from ..hub.staging import staged
+from ..hub.tokenizers_by_name import own_tokenizer
 from ..lm.generation_options import warn_about_training
-from ..lm.modeling import LHTSForCausalLM
-from ..lm.staging import staged
-from ..lm.tokenizers_by_name import own_tokenizer
+from ..model import LHTSForCausalLM, save_portable
 from .folding import fold
-from .prefix_token import with_prefix_token
 
 
 def export(name: str, folder: Path, temperature: float | None, dtype: str | None) -> None:
@@ -27,7 +27,7 @@ def export(name: str, folder: Path, temperature: float | None, dtype: str | None
             tokenizer = with_prefix_token(tokenizer, model.config.start_token_id, stock.config.bos_token_id)
     with staged(folder) as temporary:
         if stock is None:
-            model._save_for_others(temporary, with_base=True)
+            save_portable(model, temporary, with_base=True)
         else:
             stock.save_pretrained(temporary)
             (temporary / CARD_NAME).write_text(render_card(model.config, temperature), encoding="utf-8")

@@ -8,11 +8,10 @@ import torch
 from transformers import GenerationConfig
 
 from ..extras import import_extra
+from ..hub.card import CARD_NAME, is_own_writing
+from ..hub.tokenizers_by_name import find_tokenizer, own_tokenizer
 from ..lm.base_models import load_causal_lm
-from ..lm.card import CARD_NAME, is_own_writing
-from ..lm.loading import is_checkpoint
-from ..lm.modeling import LHTSForCausalLM
-from ..lm.tokenizers_by_name import find_tokenizer, own_tokenizer
+from ..model import LHTSForCausalLM, is_checkpoint, save_portable
 
 
 def _check_generates(model: Any, tokenizer: Any, folder: Path) -> None:
@@ -24,7 +23,7 @@ def _check_generates(model: Any, tokenizer: Any, folder: Path) -> None:
         raise ValueError(f"Some weights in {folder} are not finite. Publish an earlier checkpoint.")
     settings = GenerationConfig(max_new_tokens=2, do_sample=True, pad_token_id=0)
     if isinstance(model, LHTSForCausalLM):
-        model._get_reference()  # particles need it
+        model.reference()  # particles need it
         settings.long_horizon_temperature = (model.config.trained_temperatures or [1.0])[0]  # type: ignore[attr-defined]
     try:
         model.generate(torch.tensor([ids]), attention_mask=torch.ones(1, len(ids)), generation_config=settings)
@@ -41,7 +40,7 @@ def _write_release(folder: Path, release: Path) -> bool:
     tokenizer = own_tokenizer(model) if is_lhts else find_tokenizer((str(folder), None))
     _check_generates(model, tokenizer, folder)
     if is_lhts:
-        model._save_for_others(release)
+        save_portable(model, release)
     else:
         model.save_pretrained(release)
     if tokenizer is not None:

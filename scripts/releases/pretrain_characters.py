@@ -23,7 +23,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from lhts_hf.cli.machine import reuse_freed_memory
 from lhts_hf.evaluation.intervals import mean
-from lhts_hf.lm.card import show
+from lhts_hf.hub.card import show
 
 START = "<s>"
 SYMBOLS = [START, " ", *string.ascii_lowercase]

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lhts_hf import LHTSForCausalLM
 from lhts_hf.cli.main import main
-from lhts_hf.hub.folding import fold
 from lhts_hf.hub.prefix_token import with_prefix_token
+from lhts_hf.release.folding import fold
 
 PREFIX = 64
 LLAMA_LIKE = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}

@@ -1,0 +1,91 @@
+"""The interface to a model: hidden states and next-token probabilities, of p or of q_T."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+
+from .adapter import keep_strength_in_recomputation
+from .conditioning import Conditioning, Lookahead, TemperaturePrefix, conditioned
+from .network import Network, OutputHead, call_with_positions, finish_logits, mask_if_padded
+from .prefix import positions_of
+
+
+@dataclass
+class Policy:
+    """A distribution over next tokens, for rows that each have a long horizon temperature.
+
+    With only a `network` it is that stock model, whatever the temperatures: this is p. The other parts make it q_T.
+    Get one from `model.reference()` or `model.policy()`, and again after the weights, device or precision change.
+    """
+
+    network: Network
+    prefix: TemperaturePrefix | None = None
+    lookahead: Lookahead | None = None
+    myopic_skip: bool = False
+    start_token_id: int | None = None  # read wherever the position is 0, whatever id is there
+    merged: dict[torch.nn.Module, Tensor] | None = None  # weights that hold the adapter at the rows' one temperature
+
+    @cached_property
+    def head(self) -> OutputHead:
+        return OutputHead.of(self.network)
+
+    def _call(
+        self, module: torch.nn.Module, input_ids: Tensor, position_ids: Tensor, temperatures: Tensor, **kwargs: Any
+    ) -> Any:
+        """Call the network or its body, with the prefix wherever the position is 0."""
+        if self.prefix is None:
+            return call_with_positions(module, position_ids, input_ids=input_ids, **kwargs)
+        is_prefix = position_ids == 0
+        if self.start_token_id is not None:
+            input_ids = input_ids.masked_fill(is_prefix, self.start_token_id)
+        if self.network.training:
+            keep_strength_in_recomputation(self.network)
+        strength = 1 - temperatures  # in float32: bf16 cannot tell 0.999 from 1
+        with conditioned(Conditioning(strength, self.prefix, is_prefix, self.merged)):
+            return call_with_positions(module, position_ids, input_ids=input_ids, **kwargs)
+
+    def body(
+        self, input_ids: Tensor, position_ids: Tensor, temperatures: Tensor, **kwargs: Any
+    ) -> BaseModelOutputWithPast:
+        """Everything before the output layer. `kwargs` are the network's, such as `attention_mask` and `cache`."""
+        output = self._call(self.network.base_model, input_ids, position_ids, temperatures, **kwargs)
+        if self.lookahead is not None:
+            output.last_hidden_state = self.lookahead(output.last_hidden_state, 1 - temperatures)
+        return output
+
+    def hidden_states(self, input_ids: Tensor, attention_mask: Tensor, temperatures: Tensor) -> Tensor:
+        """What the output layer reads after each token, (rows, length, width), from one pass with no cache."""
+        inputs = {"attention_mask": mask_if_padded(attention_mask), "use_cache": False}
+        output = self.body(input_ids, positions_of(attention_mask), temperatures.to(input_ids.device), **inputs)
+        return output["last_hidden_state"]
+
+    def logit_scale(self, temperatures: Tensor) -> Tensor:
+        """What the output layer's logits are multiplied by: 1/T with the myopic skip, else 1."""
+        return 1 / temperatures if self.myopic_skip else torch.ones_like(temperatures)
+
+    def normalize(self, logits: Tensor, temperatures: Tensor) -> Tensor:
+        """Log-probabilities from the head's logits, (rows, vocabulary)."""
+        if self.myopic_skip:
+            logits = logits * self.logit_scale(temperatures.to(logits.device))[:, None]
+        return logits.log_softmax(-1)
+
+    def predict(
+        self, input_ids: Tensor, position_ids: Tensor, temperatures: Tensor, logits_to_keep: int | Tensor, **kwargs: Any
+    ) -> CausalLMOutputWithPast:
+        """Logits in float32 as a stock model returns them. This works even where `head` would not."""
+        if self.lookahead is None:
+            kwargs["logits_to_keep"] = logits_to_keep
+            output = self._call(self.network, input_ids, position_ids, temperatures, **kwargs)
+            logits = output.logits.float()
+        else:
+            output = self.body(input_ids, position_ids, temperatures, **kwargs)
+            kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+            logits = self.network.get_output_embeddings()(output.last_hidden_state[:, kept]).float()
+            logits = finish_logits(logits, self.network.config.get_text_config())
+        logits = logits * self.logit_scale(temperatures.to(logits.device))[:, None, None]
+        rest = {name: output.get(name) for name in ("cache", "hidden_states", "attentions")}
+        return CausalLMOutputWithPast(logits=logits, **rest)

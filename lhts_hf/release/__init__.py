@@ -1,0 +1,1 @@
+"""Getting a checkpoint to other people: publishing it, and exporting it for other programs."""
