@@ -1,7 +1,7 @@
 """Importing a part of the package that needs an optional extra."""
 
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 
 _EXTRAS = {
     **dict.fromkeys(("diffusers", "torchmetrics", "PIL"), "diffusion"),
@@ -10,7 +10,8 @@ _EXTRAS = {
 }
 
 
-def import_extra(module: str) -> Any:
+def import_extra(module: str) -> ModuleType:
+    """Import one of our modules, and name the extra to install if a library is missing."""
     try:
         return import_module(f".{module}", __package__)
     except ModuleNotFoundError as error:

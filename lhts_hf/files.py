@@ -6,8 +6,11 @@ import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
+
+Json = dict[str, Any]  # a stored document, or a part of one
 
 SCRATCH_PREFIX = "_saving-"  # pushes to the Hub leave out names that begin with an underscore
 _WRITE_ERRORS = (OSError, SafetensorError, RuntimeError)  # torch.save reports a full disk as a RuntimeError
@@ -15,6 +18,7 @@ _WRITE_ERRORS = (OSError, SafetensorError, RuntimeError)  # torch.save reports a
 
 @contextmanager
 def explaining_write_errors(target: Path) -> Iterator[None]:
+    """Turn a failure to write `target` into one OSError with the remedy."""
     try:
         yield
     except _WRITE_ERRORS as error:

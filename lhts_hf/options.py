@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 _Value = TypeVar("_Value")
 
@@ -17,7 +17,7 @@ def check_whole(name: str, value: object, least: int) -> None:
         raise ValueError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
 
 
-def checked_temperatures(name: str, given: Any) -> list[float]:
+def checked_temperatures(name: str, given: object) -> list[float]:
     """A number, a sequence or an array as a list of temperatures."""
     given = given.tolist() if hasattr(given, "tolist") else given
     values = list(given) if isinstance(given, list | tuple) else [given]

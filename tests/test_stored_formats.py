@@ -10,9 +10,9 @@ import torch
 from torch.testing import assert_close
 
 from lhts_hf import LHTSForCausalLM
-from lhts_hf.benchmarks.journal import Journal
 from lhts_hf.diffusion.card import render_card as render_pipeline_card
 from lhts_hf.diffusion.pipelines import read_record
+from lhts_hf.evaluation.journal import Journal
 from lhts_hf.evaluation.report import html_report, terminal_report
 from lhts_hf.evaluation.results import load_results
 from lhts_hf.hub.card import render_card

@@ -3,25 +3,27 @@
 import hashlib
 import json
 import warnings
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ..benchmarks.options import AnalogyOptions, HelmOptions, MauveOptions
+from ..benchmarks.options import AnalogyOptions, BenchmarkOptions, HelmOptions, MauveOptions
 from ..extras import import_extra
-from .parsing import parse, print_help_if_asked, take
-from .reporting import claim_output, report
+from .parsing import parse_options
+from .reporting import claim_output, recorded_settings, report
+
+if TYPE_CHECKING:
+    from ..benchmarks.system import System
 
 # The options and the module, which has `load_items`, `measure` and `summarise`.
-BENCHMARKS: dict[str, tuple[Any, str]] = {
+BENCHMARKS: dict[str, tuple[type[BenchmarkOptions], str]] = {
     "analogy": (AnalogyOptions, "analogy"),
     "mauve": (MauveOptions, "mauve_score"),
     **dict.fromkeys(("xsum", "boolq", "natural_questions"), (HelmOptions, "helm")),
 }
 
 
-def _load_system(options: Any) -> Any:
+def _load_system(options: BenchmarkOptions) -> "System":
     from ..benchmarks.system import System
     from ..lm.generation_options import warn_about_training
     from .machine import load_for_inference
@@ -41,19 +43,20 @@ def _load_system(options: Any) -> Any:
 
 def run(name: str, argv: list[str]) -> None:
     kind, module = BENCHMARKS[name]
-    print_help_if_asked(argv, f"evaluate {name}", kind.__doc__, [kind])
-    options = take(parse(argv, f"evaluate {name}", [kind]), kind)
-    options.benchmark, output = name, Path(options.output or f"outputs/{name}.json")
+    options = parse_options(argv, f"evaluate {name}", kind)
+    options.benchmark = name
+    output = Path(options.output or f"outputs/{name}.json")
     claim_output(output, options.overwrite)
     import torch
 
-    from ..benchmarks.journal import Journal
+    from ..evaluation.journal import Journal
     from ..evaluation.results import new_results, save_results
     from ..lm.base_models import checksums
 
     benchmark = import_extra(f"benchmarks.{module}")
-    items, system = benchmark.load_items(options), _load_system(options)
-    settings = {key: value for key, value in asdict(options).items() if key not in ("output", "overwrite")}
+    items = benchmark.load_items(options)
+    system = _load_system(options)
+    settings = recorded_settings(options)
     contents = {
         "items": hashlib.sha256(json.dumps(items).encode()).hexdigest(),
         "weights": checksums(system.model, with_adapter=True),

@@ -1,17 +1,16 @@
 """`lhts train diffusion`, `lhts evaluate elbo` and `lhts evaluate images`."""
 
 import shlex
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..diffusion.options import DEFAULT_MODEL, DiffusionOptions, ElboOptions, ImageDataOptions, SampleOptions
 from ..extras import import_extra
 from ..options import option
-from .parsing import TRAINER_FLAGS, parse, print_help_if_asked, read_resume_flag, take
-from .reporting import claim_output, report
+from .parsing import TRAINER_FLAGS, parse, parse_options, print_help_if_asked, read_resume_flag, take
+from .reporting import claim_output, recorded_settings, report
 
-MEASURES: dict[str, tuple[Any, str]] = {
+MEASURES: dict[str, tuple[type[ElboOptions | SampleOptions], str]] = {
     "elbo": (ElboOptions, "measure_elbo"),
     "images": (SampleOptions, "measure_samples"),
 }
@@ -29,11 +28,12 @@ def train(argv: list[str]) -> None:
     from ..diffusion.arguments import LHTSDiffusionTrainingArguments
     from ..diffusion.evaluation import images_for
     from ..diffusion.pipelines import as_pipeline
-    from .machine import training_defaults
+    from .machine import prepare_device, training_defaults, training_device
 
     given = parse(argv, "train diffusion", [TrainOptions, LHTSDiffusionTrainingArguments])
     options = take(given, TrainOptions)
     read_resume_flag(given)
+    prepare_device(training_device(given))
     defaults = {**training_defaults(given), "output_dir": "outputs/lhts-diffusion", "learning_rate": 2e-5}
     defaults["per_device_train_batch_size"] = 16 if defaults["use_cpu"] else 128
     args = LHTSDiffusionTrainingArguments(**{**defaults, **given})
@@ -50,18 +50,16 @@ def train(argv: list[str]) -> None:
 
 def evaluate(name: str, argv: list[str]) -> None:
     kind, function = MEASURES[name]
-    print_help_if_asked(argv, f"evaluate {name}", kind.__doc__, [kind])
-    options = take(parse(argv, f"evaluate {name}", [kind]), kind)
+    options = parse_options(argv, f"evaluate {name}", kind)
     output = Path(options.output or f"outputs/{name}.json")
     claim_output(output, options.overwrite)
     measure = getattr(import_extra("diffusion.evaluation"), function)
     from ..evaluation.results import new_results, save_results
-    from .machine import best_device, reuse_freed_memory
+    from .machine import best_device, prepare_device
 
-    reuse_freed_memory()
-    settings = {key: value for key, value in asdict(options).items() if key not in ("output", "overwrite")}
-    results = {**new_results(settings), "benchmark": name, **measure(options, best_device(), output)}
+    measured, journals = measure(options, prepare_device(best_device()), output)
+    results = {**new_results(recorded_settings(options)), "benchmark": name, **measured}
     save_results(results, output)
-    for index in range(len(next(iter(results["figures"].values()))) if name == "images" else 0):
-        output.with_suffix(f".{index}.progress.jsonl").unlink()
+    for journal in journals:
+        journal.path.unlink()
     report(results, output, output)

@@ -4,9 +4,9 @@ import json
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from ..evaluation.options import EvaluationOptions
+from ..files import Json, write_text
 from ..options import option
 from . import benchmark, diffusion
 from .parsing import parse, print_help_if_asked, take
@@ -27,8 +27,7 @@ class EvaluateOptions(PromptOptions):
     write_card: bool = option(False, "Put the results on the model card in each checkpoint's folder.")
 
 
-def _write_card(folder: Path, results: dict[str, Any]) -> None:
-    from ..files import write_text
+def _write_card(folder: Path, results: Json) -> None:
     from ..hub.card import CARD_NAME, render_card
     from ..lm.configuration import LHTSConfig
 
@@ -55,7 +54,7 @@ def _card_folders(names: list[str]) -> list[str]:
     return folders
 
 
-def _measure(options: EvaluateOptions, settings: EvaluationOptions, output: Path) -> dict[str, Any]:
+def _measure(options: EvaluateOptions, settings: EvaluationOptions, output: Path) -> Json:
     import torch
     from transformers import PreTrainedConfig
 
@@ -98,7 +97,8 @@ def run(argv: list[str]) -> None:
     given = parse(argv, "evaluate", [EvaluateOptions, EvaluationOptions])
     if "results" in given:
         given.setdefault("output", given["results"])
-    options, settings = take(given, EvaluateOptions), take(given, EvaluationOptions)
+    options = take(given, EvaluateOptions)
+    settings = take(given, EvaluationOptions)
     from ..evaluation.report import card_results
     from ..evaluation.results import load_results
 

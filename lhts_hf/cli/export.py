@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..options import checked_temperatures, option
-from .parsing import parse, print_help_if_asked, take
+from .parsing import parse_options
 
 
 @dataclass
@@ -20,8 +20,7 @@ class ExportOptions:
 
 
 def run(argv: list[str]) -> None:
-    print_help_if_asked(argv, "export", "Write a checkpoint as a folder that needs no other.", [ExportOptions])
-    options = take(parse(argv, "export", [ExportOptions]), ExportOptions)
+    options = parse_options(argv, "export", ExportOptions, "Write a checkpoint as a folder that needs no other.")
     if not options.model or not options.output_dir:
         raise ValueError("Give both --model and --output_dir.")
     if options.long_horizon_temperature is not None:

@@ -3,11 +3,16 @@
 import ctypes
 import os
 import platform
-from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+from ..hub.tokenizers_by_name import own_tokenizer
+from ..model import LHTSForCausalLM, load_model
+from .parsing import Flags
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 def best_device() -> torch.device:
@@ -28,15 +33,21 @@ def reuse_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def training_device(given: dict[str, Any]) -> torch.device:
+def prepare_device(device: torch.device) -> torch.device:
+    """Set this process up for work on `device`, which is returned."""
+    if device.type == "cpu":
+        reuse_freed_memory()
+    return device
+
+
+def training_device(given: Flags) -> torch.device:
     return torch.device("cpu") if given.get("use_cpu") else best_device()
 
 
-def training_defaults(given: dict[str, Any]) -> dict[str, Any]:
-    """Settings for a run of minutes on a CPU, whose allocator this also tunes, or for a full one on a GPU."""
+def training_defaults(given: Flags) -> Flags:
+    """Settings for a run of minutes on a CPU, or for a full one on a GPU."""
     device = training_device(given)
-    if on_cpu := device.type == "cpu":
-        reuse_freed_memory()
+    on_cpu = device.type == "cpu"
     precision_is_set = given.get("fp16") or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
     return {
         "use_cpu": on_cpu,
@@ -49,13 +60,9 @@ def training_defaults(given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def load_for_inference(name: str, dtype: str | None) -> tuple[Any, Any]:
+def load_for_inference(name: str, dtype: str | None) -> tuple[LHTSForCausalLM, PreTrainedTokenizerBase | None]:
     """A checkpoint or a stock model on the best device, and its tokenizer."""
-    from ..hub.tokenizers_by_name import own_tokenizer
-    from ..model import load_model
-
-    device = best_device()
-    if device.type == "cpu":
-        reuse_freed_memory()
+    device = prepare_device(best_device())
     model = load_model(name, dtype=dtype or ("float32" if device.type == "cpu" else "auto"))
-    return model.to(device), own_tokenizer(model)
+    torch.nn.Module.to(model, device)
+    return model, own_tokenizer(model)

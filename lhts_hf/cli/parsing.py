@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+Flags = dict[str, Any]  # the values that were given, by the name of their field
 _Options = TypeVar("_Options")
 TRAINER_FLAGS = (
     "Every flag of transformers' TrainingArguments works too, such as --output_dir, --max_steps, --learning_rate, "
@@ -16,7 +17,7 @@ TRAINER_FLAGS = (
 _CONFIG_HELP = "A YAML or JSON file whose keys are these flags. Flags override it."
 
 
-def print_help_if_asked(argv: Sequence[str], name: str, text: str, classes: Sequence[Any], epilog: str = "") -> None:
+def print_help_if_asked(argv: Sequence[str], name: str, text: str, classes: Sequence[type], epilog: str = "") -> None:
     """Print the help and exit. This reads only the dataclasses, and imports nothing."""
     if not {"-h", "--help"} & set(argv):
         return
@@ -24,7 +25,7 @@ def print_help_if_asked(argv: Sequence[str], name: str, text: str, classes: Sequ
     parser.add_argument("--config", metavar="FILE", help=_CONFIG_HELP)
     for field in (field for cls in classes for field in dataclasses.fields(cls)):
         default = "" if field.default is None or field.default is False else f" Default: {field.default}."
-        shape: dict[str, Any] = {"metavar": "X", "nargs": "+" if "list" in str(field.type) else None}
+        shape: Flags = {"metavar": "X", "nargs": "+" if "list" in str(field.type) else None}
         if "choices" in field.metadata:
             shape = {"choices": field.metadata["choices"]}
         elif isinstance(field.default, bool):
@@ -46,7 +47,7 @@ def _config_flags(path: str, known: Sequence[str]) -> list[str]:
     return flags
 
 
-def parse(argv: Sequence[str], name: str, classes: Sequence[Any]) -> dict[str, Any]:
+def parse(argv: Sequence[str], name: str, classes: Sequence[type]) -> Flags:
     """The values that the flags and the config file give. Defaults are left out."""
     from transformers import HfArgumentParser
 
@@ -58,7 +59,8 @@ def parse(argv: Sequence[str], name: str, classes: Sequence[Any]) -> dict[str, A
     for action in parser._actions:
         action.default = argparse.SUPPRESS
         if action.dest == "resume_from_checkpoint":
-            action.nargs, action.const = "?", "true"
+            action.nargs = "?"
+            action.const = "true"
     parser.add_argument("--config", help=_CONFIG_HELP)
     if "--help_all" in argv:
         parser.print_help()
@@ -74,14 +76,20 @@ def parse(argv: Sequence[str], name: str, classes: Sequence[Any]) -> dict[str, A
     return values
 
 
-def read_resume_flag(values: dict[str, Any]) -> None:
+def read_resume_flag(values: Flags) -> None:
     """--resume_from_checkpoint is a folder, or a yes or no."""
     text = values.get("resume_from_checkpoint") or ""
     words = {"true": True, "yes": True, "false": None, "no": None, "": None}
     values["resume_from_checkpoint"] = words.get(text.lower(), text)
 
 
-def take(values: dict[str, Any], cls: type[_Options]) -> _Options:
+def take(values: Flags, cls: type[_Options]) -> _Options:
     """Build `cls` from its own keys, which leave `values`."""
     names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
     return cls(**{name: values.pop(name) for name in names if name in values})
+
+
+def parse_options(argv: Sequence[str], name: str, cls: type[_Options], text: str | None = None) -> _Options:
+    """The options of a command that has one dataclass. Its help is `text`, or else the class's docstring."""
+    print_help_if_asked(argv, name, text or str(cls.__doc__), [cls])
+    return take(parse(argv, name, [cls]), cls)

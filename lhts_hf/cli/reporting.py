@@ -1,10 +1,12 @@
 """The files and the table that every kind of `lhts evaluate` ends with."""
 
 from pathlib import Path
-from typing import Any
+
+from ..files import Json, write_text
 
 
 def claim_output(output: Path, overwrite: bool, page_only: bool = False) -> None:
+    """Make sure, before the long work, that its results can be written and will replace nothing unasked."""
     page = output.with_suffix(".html")
     if output == page or output.is_dir():
         raise ValueError("--output names the JSON file, such as results.json. The HTML report is written beside it.")
@@ -14,9 +16,13 @@ def claim_output(output: Path, overwrite: bool, page_only: bool = False) -> None
     output.parent.mkdir(parents=True, exist_ok=True)
 
 
-def report(results: dict[str, Any], source: Path, output: Path) -> None:
+def recorded_settings(options: object) -> Json:
+    """The options that a result depends on."""
+    return {key: value for key, value in vars(options).items() if key not in ("output", "overwrite")}
+
+
+def report(results: Json, source: Path, output: Path) -> None:
     from ..evaluation.report import html_report, terminal_report
-    from ..files import write_text
 
     page = output.with_suffix(".html")
     print(terminal_report(results))

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
+from ..files import Json
 from ..options import option
 
 DEFAULT_MODEL = "openai-community/gpt2"
@@ -21,7 +21,7 @@ class LoadingOptions:
         choices=("auto", "float32", "bfloat16", "float16"),
     )
 
-    def reader_options(self, split: str | None = None) -> dict[str, Any]:
+    def reader_options(self, split: str | None = None) -> Json:
         named = {"config_name": self.dataset_config, "text_column": self.text_column, "streaming": self.streaming}
         return {"split": split or self.dataset_split, **named}
 
@@ -31,7 +31,7 @@ class PromptOptions(LoadingOptions):
     prompts: str | None = option(None, "A file, folder or Hub data set of prompts, text or chat rows.")
     chat: bool = option(False, "Send each text prompt as a user's message, through the chat template.")
 
-    def prompt_rows(self, texts: list[str] | None = None) -> Iterator[dict[str, Any]]:
+    def prompt_rows(self, texts: list[str] | None = None) -> Iterator[Json]:
         """The rows of `--prompts`, or else `texts` as prompts."""
         from ..data.loading import iter_rows
 

@@ -76,7 +76,7 @@ def run(argv: list[str]) -> None:
     from ..training.arguments import LHTSTrainingArguments
     from ..training.data_setup import choose_source
     from ..training.trainer import LHTSTrainer
-    from .machine import training_device
+    from .machine import prepare_device, training_device
 
     given = parse(argv, "train", [TrainOptions, LHTSTrainingArguments])
     asked_for = set(given)
@@ -92,7 +92,7 @@ def run(argv: list[str]) -> None:
         held_out = load_rows(options.eval_dataset or options.dataset or [], **reader)
 
     sampled = choose_source(settings, dataset) != "corpus"
-    model, peft_config = _load_model(options, asked_for, training_device(given).type == "cpu")
+    model, peft_config = _load_model(options, asked_for, prepare_device(training_device(given)).type == "cpu")
     defaults = _machine_defaults(given, sampled, model.config.context_length, held_out is not None)
     args = LHTSTrainingArguments(**{**defaults, **given})
     trainer = LHTSTrainer(model, args, None, dataset, held_out, ref_model=options.ref_model, peft_config=peft_config)

@@ -1,19 +1,16 @@
 """A finetuned pipeline's model card, written from its record."""
 
 import os
-from typing import Any
 
-from huggingface_hub import ModelCardData
-
-from ..hub.card import MARKER, PLACE, TAGS, as_text
+from ..files import Json
+from ..hub.card import PLACE, as_text, fill_card
 
 
-def render_card(record: dict[str, Any]) -> str:
-    name, run = record["base_model"], record["training"]
+def render_card(record: Json) -> str:
+    name = record["base_model"]
+    run = record["training"]
     base = name if name and not os.path.isabs(name) else None
     kind = {"library_name": "diffusers", "pipeline_tag": "unconditional-image-generation", "base_model": base}
-    metadata = {"license": "unknown", **kind, **record["metadata"]}
-    metadata["tags"] = list(dict.fromkeys([*TAGS, *metadata.get("tags", [])]))
     clip = "no clip" if record["log_weight_clip"] is None else f"log weights clipped at {record['log_weight_clip']:g}"
     facts = {
         "Base model": as_text(base) if base else "A local model",
@@ -29,22 +26,19 @@ def render_card(record: dict[str, Any]) -> str:
         )
     else:
         facts["Compute"] = "None. This model is untrained."
-    sections = [
-        f"---\n{ModelCardData(**metadata).to_yaml()}\n---\n{MARKER}",
-        f"# {as_text(f'LHTS for {base}' if base else 'An LHTS diffusion model')}",
-        "This is a stock DDPM pipeline, finetuned by Long Horizon Temperature Scaling (Shih, Sadigh and Ermon, 2023). "
-        "It aims at p(x)^(1/T) over whole images, where p is the base model.",
-        "## Use",
-        f"```python\nfrom diffusers import DDPMPipeline\n\n{PLACE}\n"
+    return fill_card(
+        {**kind, **record["metadata"]},
+        title=as_text(f"LHTS for {base}" if base else "An LHTS diffusion model"),
+        summary="This is a stock DDPM pipeline, finetuned by Long Horizon Temperature Scaling (Shih, Sadigh and Ermon, "
+        "2023). It aims at p(x)^(1/T) over whole images, where p is the base model.",
+        usage=f"```python\nfrom diffusers import DDPMPipeline\n\n{PLACE}\n"
         "pipeline = DDPMPipeline.from_pretrained(name)\n"
         'pipeline(num_inference_steps=len(pipeline.scheduler)).images[0].save("sample.png")\n```',
-        "## Training",
-        "\n".join(["| | |", "|---|---|", *(f"| {key} | {fact} |" for key, fact in facts.items())]),
-        "## Results",
-        "This card holds no measurement. `lhts evaluate images` compares the model with pseudo-temperature.",
-        "## Limits",
-        "- The ELBO stands in for log p and the training images for p. A clip makes the model warmer than T.\n"
-        "- Likelier images are smoother and plainer, which is not the same as better.\n"
-        "- It keeps the faults and biases of its base model and its data.",
-    ]
-    return "\n\n".join(sections) + "\n"
+        facts=facts,
+        results="This card holds no measurement. `lhts evaluate images` compares the model with pseudo-temperature.",
+        limits=[
+            "The ELBO stands in for log p and the training images for p. A clip makes the model warmer than T.",
+            "Likelier images are smoother and plainer, which is not the same as better.",
+            "It keeps the faults and biases of its base model and its data.",
+        ],
+    )

@@ -11,9 +11,10 @@ from scipy.stats import spearmanr
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from ..benchmarks.journal import Journal
 from ..evaluation.intervals import grouped_jackknife, jackknife, mean
+from ..evaluation.journal import Journal
 from ..evaluation.plots import as_png
+from ..files import Json
 from .elbo import ElboCache, bits_per_dim, image_key
 from .images import ImageSet, load_images
 from .metrics import frechet_distance, load_features, nearest_ssim
@@ -21,6 +22,8 @@ from .options import DEFAULT_MODEL, ElboOptions, ImageDataOptions, MeasuringOpti
 from .pictures import BITS, frontier, grids
 from .pipelines import as_pipeline, fingerprint, image_shape, read_record
 from .sampling import sample_images
+
+Measured = tuple[Json, list[Journal]]  # the results, and the progress files to delete once they are saved
 
 
 def images_for(pipeline: Any, options: ImageDataOptions) -> ImageSet:
@@ -37,20 +40,22 @@ def _rank_correlation(first: np.ndarray, second: np.ndarray) -> Any:
     return grouped_jackknife(lambda kept: spearmanr(first[kept], second[kept])[0], len(first), 100)
 
 
-def measure_elbo(options: ElboOptions, device: torch.device, output: Path) -> dict[str, Any]:
+def measure_elbo(options: ElboOptions, device: torch.device, output: Path) -> Measured:
     pipeline = as_pipeline(options.model).to(device)
-    images, name = images_for(pipeline, options), f"{options.timesteps}"
+    images = images_for(pipeline, options)
+    name = f"{options.timesteps}"
     elbos = _elbos(pipeline, images, options, options.timesteps, options.seed)
     bits = bits_per_dim(elbos, images.shape)
     figures = {"bits/dim": {name: mean(bits)}}
     if options.compare_timesteps:  # with other noise, or the two would share some of their error
         other = _elbos(pipeline, images, options, options.compare_timesteps, options.seed + 1)
-        errors, versus = (elbos - other).numpy(), f"{options.compare_timesteps}, other noise"
+        errors = (elbos - other).numpy()
+        versus = f"{options.compare_timesteps}, other noise"
         figures["bits/dim"][versus] = mean(bits_per_dim(other, images.shape))
         spread = jackknife(lambda square, total: np.sqrt(np.maximum(square - total**2, 0)), errors**2, errors)
         figures["rank correlation"] = {name: _rank_correlation(elbos.numpy(), other.numpy()), versus: None}
         figures["spread of the difference, nats"] = {name: spread, versus: None}
-    return {
+    results = {
         "caption": f"elbo: {options.model}, {len(images)} images",
         "rows": "passes",
         "size": len(images),
@@ -58,9 +63,10 @@ def measure_elbo(options: ElboOptions, device: torch.device, output: Path) -> di
         "figures": figures,
         "elbos": elbos.tolist(),
     }
+    return results, []
 
 
-def _samples(pipeline: Any, pseudo_temperature: float, options: SampleOptions, path: Path) -> Tensor:
+def _samples(pipeline: Any, pseudo_temperature: float, options: SampleOptions, path: Path) -> tuple[Tensor, Journal]:
     def draw(indices: range, _seed: int) -> list[str]:
         with torch.autocast(pipeline.device.type, torch.bfloat16, enabled=options.bf16):
             images = sample_images(pipeline, indices, options.seed, options.num_inference_steps, pseudo_temperature)
@@ -70,7 +76,7 @@ def _samples(pipeline: Any, pseudo_temperature: float, options: SampleOptions, p
     journal = Journal(path, {"model": fingerprint(pipeline), "pseudo_temperature": pseudo_temperature, **identity})
     texts = journal.map(draw, range(options.num_samples), options.batch_size, options.seed)
     levels = torch.frombuffer(bytearray(b"".join(map(b64decode, texts))), dtype=torch.uint8)
-    return levels.view(-1, *image_shape(pipeline))
+    return levels.view(-1, *image_shape(pipeline)), journal
 
 
 def _reference_name(options: SampleOptions) -> str:
@@ -81,7 +87,7 @@ def _reference_name(options: SampleOptions) -> str:
     raise ValueError(f"{options.model[0]} does not name the model that it was finetuned from. Give --ref_model.")
 
 
-def measure_samples(options: SampleOptions, device: torch.device, output: Path) -> dict[str, Any]:
+def measure_samples(options: SampleOptions, device: torch.device, output: Path) -> Measured:
     models = {name: as_pipeline(name).to(device) for name in options.model or []}
     reference_name = _reference_name(options)
     reference = as_pipeline(reference_name).to(device)
@@ -90,7 +96,8 @@ def measure_samples(options: SampleOptions, device: torch.device, output: Path) 
             raise ValueError(f"{name} and {reference_name} make images of different shapes. Check --ref_model.")
         if (options.num_inference_steps or 0) > len(model.scheduler):
             raise ValueError(f"{name} has {len(model.scheduler)} timesteps. Lower --num_inference_steps.")
-    real, encode = images_for(reference, options), load_features(options.features, device)
+    real = images_for(reference, options)
+    encode = load_features(options.features, device)
     if len(real) < 2:
         raise ValueError("A distance to real images needs at least 2 of them. Give a larger --dataset or --limit.")
 
@@ -98,14 +105,16 @@ def measure_samples(options: SampleOptions, device: torch.device, output: Path) 
     def features(images: Any) -> Tensor:
         return torch.cat([encode(batch) for batch in DataLoader(images, options.batch_size)])
 
-    real_features, scales = features(real), sorted({1.0, *(options.pseudo_temperatures or [])}, reverse=True)
+    real_features = features(real)
+    scales = sorted({1.0, *(options.pseudo_temperatures or [])}, reverse=True)
     samplers = {f"pseudo-temperature {scale:g}": (reference, scale) for scale in scales}
     baselines = list(samplers)
     samplers |= {name: (model, 1.0) for name, model in models.items()}
-    samples = {
-        name: _samples(*sampler, options, output.with_suffix(f".{index}.progress.jsonl"))
-        for index, (name, sampler) in enumerate(samplers.items())
-    }
+    samples = {}
+    journals = []
+    for index, (name, sampler) in enumerate(samplers.items()):
+        samples[name], journal = _samples(*sampler, options, output.with_suffix(f".{index}.progress.jsonl"))
+        journals.append(journal)
     score = partial(_elbos, reference, options=options, timesteps=options.timesteps, seed=options.seed)
     bits = {name: bits_per_dim(score(images), real.shape) for name, images in samples.items()}
     unscaled = bits["pseudo-temperature 1"]
@@ -118,10 +127,11 @@ def measure_samples(options: SampleOptions, device: torch.device, output: Path) 
     }
     pictures = {"Likelihood against distance": frontier(figures, distance, baselines)}
     pictures["The first samples, not selected"] = grids(samples)
-    return {
+    results = {
         "caption": f"images: {options.num_samples} samples each, beside {reference_name} and {len(real)} real images",
         "rows": "sampler",
         "size": options.num_samples,
         "figures": figures,
         "pictures": {title: b64encode(as_png(figure)).decode() for title, figure in pictures.items()},
     }
+    return results, journals

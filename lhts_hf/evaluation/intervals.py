@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypedDict
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.stats import t as student_t
 
 
@@ -46,6 +47,6 @@ def ratio(numerators: np.ndarray, denominators: np.ndarray) -> Estimate | None:
     return jackknife(np.divide, numerators, denominators)
 
 
-def by_prompt(values: Any, prompts: int) -> np.ndarray:
+def by_prompt(values: ArrayLike, prompts: int) -> np.ndarray:
     """The mean over each prompt's outputs, which are not independent of each other."""
     return np.asarray(values, dtype=float).reshape(prompts, -1).mean(1)

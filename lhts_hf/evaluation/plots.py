@@ -4,12 +4,14 @@ import io
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ..files import Json
 from ..hub.card import show
 
 
-def _plot_points(axes: Any, points: list[dict[str, Any]], x: str, y: str, key: str, **style: Any) -> None:
+def _plot_points(axes: Axes, points: list[Json], x: str, y: str, key: str, **style: Any) -> None:
     """Points with their intervals, each labelled with its value of `key`."""
     points = [point for point in points if point[x] and point[y]]
     if not points:
@@ -17,14 +19,14 @@ def _plot_points(axes: Any, points: list[dict[str, Any]], x: str, y: str, key: s
     xs, ys = ([point[name]["value"] for point in points] for name in (x, y))
     errors = [[point[name]["high"] - point[name]["value"] for point in points] for name in (y, x)]
     bars = axes.errorbar(xs, ys, *errors, elinewidth=0.7, markersize=6, **style)
-    for lines in bars[2]:
+    for lines in bars.lines[2]:
         lines.set_alpha(0.35)
     for point, place in zip(points, zip(xs, ys, strict=True), strict=True):
         offset = (-20, -12) if key == "myopic_temperature" else (5, 5)
         axes.annotate(f"{point[key]:g}", place, offset, textcoords="offset points", fontsize=8, color=style["color"])
 
 
-def frontier(model: dict[str, Any]) -> Figure:
+def frontier(model: Json) -> Figure:
     """The paper's Figure 5a: likelihood against repetition."""
     figure = Figure(figsize=(10, 4), layout="constrained")
     own = [cell for cell in model["heat_map"] if cell["myopic_temperature"] == 1]
@@ -43,7 +45,7 @@ def frontier(model: dict[str, Any]) -> Figure:
     return figure
 
 
-def heat_map(model: dict[str, Any]) -> Figure:
+def heat_map(model: Json) -> Figure:
     """The paper's Figure 4: likelihood over both temperatures, and repetition beside it."""
     cells = {(cell["myopic_temperature"], cell["long_horizon_temperature"]): cell for cell in model["heat_map"]}
     rows, columns = (sorted(set(values)) for values in zip(*cells, strict=True))

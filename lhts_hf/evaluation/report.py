@@ -3,10 +3,10 @@
 from base64 import b64encode
 from collections.abc import Sequence
 from importlib.resources import files
-from typing import Any
 
 from jinja2 import Environment
 
+from ..files import Json
 from ..hub.card import FIGURES, show
 from .plots import as_png, frontier, heat_map
 
@@ -26,12 +26,12 @@ _COLUMNS = {
 }
 
 
-def _table(target: dict[str, Any]) -> list[list[str]]:
+def _table(target: Json) -> list[list[str]]:
     rows = [[r["name"], *(show(r.get(key), spec[1]) for key, spec in _COLUMNS.items())] for r in target["samplers"]]
     return [["sampler", *(title for title, _ in _COLUMNS.values())], *rows]
 
 
-def _setting(model: dict[str, Any], settings: dict[str, Any]) -> str:
+def _setting(model: Json, settings: Json) -> str:
     stop = "no early stop" if settings["ignore_eos"] else f"length policy {model['length_policy']}"
     return (
         f"{model['num_prompts']} prompts from {settings['prompts'] or 'the base model'}, "
@@ -39,13 +39,13 @@ def _setting(model: dict[str, Any], settings: dict[str, Any]) -> str:
     )
 
 
-def _describe(model: dict[str, Any], settings: dict[str, Any]) -> str:
+def _describe(model: Json, settings: Json) -> str:
     trained = model["trained_temperatures"]
     state = f"Trained for T from {trained[0]:g} to {trained[1]:g}" if trained else "Untrained, so only myopic"
     return f"{state}. {_setting(model, settings)}"
 
 
-def card_results(model: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+def card_results(model: Json, settings: Json) -> Json:
     """The part of one model's results that its card shows."""
     rows = [
         {
@@ -58,12 +58,12 @@ def card_results(model: dict[str, Any], settings: dict[str, Any]) -> dict[str, A
     return {"setting": _setting(model, settings), "prompts": settings["prompts"] or "base model samples", "rows": rows}
 
 
-def _heading(target: dict[str, Any]) -> str:
+def _heading(target: Json) -> str:
     bound = f", log Z >= {show(target['log_z_bound'])}" if target["log_z_bound"] else ""
     return f"T = {target['long_horizon_temperature']:g}{bound}"
 
 
-def _benchmark_table(results: dict[str, Any]) -> list[list[str]]:
+def _benchmark_table(results: Json) -> list[list[str]]:
     figures = results["figures"]
     rows = [
         [name, *(show(value, 1 if name == "length" else 3) for value in row.values())] for name, row in figures.items()
@@ -71,7 +71,7 @@ def _benchmark_table(results: dict[str, Any]) -> list[list[str]]:
     return [[results.get("rows", "myopic temperature"), *next(iter(figures.values()))], *rows]
 
 
-def _benchmark_heading(results: dict[str, Any]) -> str:
+def _benchmark_heading(results: Json) -> str:
     if "caption" in results:
         return results["caption"]
     settings = results["settings"]
@@ -87,7 +87,7 @@ def _aligned(table: Sequence[Sequence[str]]) -> list[str]:
     return ["  " + "  ".join(map(str.rjust, row, widths)) for row in table]
 
 
-def terminal_report(results: dict[str, Any]) -> str:
+def terminal_report(results: Json) -> str:
     if "benchmark" in results:
         table = _aligned(_benchmark_table(results))
         return "\n".join([_benchmark_heading(results), *table, "", "Intervals are 95%, over items."])
@@ -101,7 +101,7 @@ def terminal_report(results: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def html_report(results: dict[str, Any]) -> str:
+def html_report(results: Json) -> str:
     source = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     return (
         Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)

@@ -2,24 +2,23 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
-from ..files import write_text
+from ..files import Json, write_text
 from ..lm.versions import check_version
 
 FORMAT_VERSION = 1
 _KIND = "lhts-evaluation"
 
 
-def new_results(settings: dict[str, Any]) -> dict[str, Any]:
+def new_results(settings: Json) -> Json:
     return {"format": _KIND, "format_version": FORMAT_VERSION, "settings": settings, "models": []}
 
 
-def save_results(results: dict[str, Any], path: Path) -> None:
+def save_results(results: Json, path: Path) -> None:
     write_text(path, json.dumps(results, indent=1, allow_nan=False) + "\n")
 
 
-def load_results(path: Path) -> dict[str, Any]:
+def load_results(path: Path) -> Json:
     try:
         results = json.loads(path.read_bytes())
     except ValueError as error:

@@ -1,7 +1,5 @@
 """What the `evaluate` modules in modules/ share."""
 
-from typing import Any
-
 import datasets
 import evaluate
 
@@ -20,5 +18,5 @@ def describe(description: str) -> evaluate.MetricInfo:
     )
 
 
-def as_tokens(predictions: list[Any]) -> list[Tokens]:
+def as_tokens(predictions: list[Tokens]) -> list[Tokens]:
     return [output.split() if isinstance(output, str) else output for output in predictions]

@@ -2,12 +2,16 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from transformers.utils import cached_file
+
+from ..files import Json
+from ..lm.configuration import LHTSConfig
 
 CARD_NAME = "README.md"
 # The metadata in `config.card`, which stays true after more training.
@@ -24,11 +28,8 @@ FIGURES = {  # the title and the digits of each
     "length": ("length", 1),
     "stopped": ("stopped", 2),
 }
-_SOURCES = {
-    "corpus": "a corpus",
-    "reference": "samples of the base model",
-    "myopic": "myopic samples",
-}
+_SOURCES = {"corpus": "a corpus", "reference": "samples of the base model", "myopic": "myopic samples"}
+_TEMPLATE = Path(__file__).with_name("card.md.jinja")
 
 
 def is_own_writing(path: Path) -> bool:
@@ -45,31 +46,29 @@ def find_license(name: str | None) -> dict[str, str]:
     return {key: value for key, value in data.items() if key.startswith("license") and key in LASTING}
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     """Markdown that shows `value` as it is, on one line."""
     return re.sub(r"([\\`*_\[\]<>|#&~!$])", r"\\\1", " ".join(str(value).split()))
 
 
-def show(estimate: Any, digits: int = 2) -> str:
+def show(estimate: Mapping[str, Any] | None, digits: int = 2) -> str:
     """A value and the half-width of its interval."""
     if estimate is None:
         return "n/a"
     return f"{estimate['value']:.{digits}f} ± {estimate['high'] - estimate['value']:.{digits}f}"
 
 
-def hub_base(config: Any) -> str | None:
+def hub_base(config: LHTSConfig) -> str | None:
     """The base model's id, unless it is a local folder or has no name."""
     name = config.base_model_name_or_path
     return name if name and not os.path.isabs(name) else (config.card or {}).get("base_model")
 
 
-def _with_metadata(config: Any, text: str, **metadata: Any) -> str:
-    """A whole card: the Hub's metadata for this checkpoint, and then `text`."""
-    lasting = {key: value for key, value in (config.card or {}).items() if key in LASTING}
-    lasting["tags"] = list(dict.fromkeys([*TAGS, *lasting.get("tags", [])]))
-    kind = {"library_name": "transformers", "pipeline_tag": "text-generation", "base_model": hub_base(config)}
-    data = ModelCardData(**{"license": "unknown", **kind, **lasting, **metadata})
-    return f"---\n{data.to_yaml()}\n---\n{MARKER}\n\n{text}\n"
+def fill_card(metadata: Json, **sections: object) -> str:
+    """A whole card of any kind of model: the Hub's `metadata`, and the `sections` that card.md.jinja names."""
+    tags = list(dict.fromkeys([*TAGS, *metadata.get("tags", [])]))
+    data = ModelCardData(**{"license": "unknown", **metadata, "tags": tags})
+    return ModelCard.from_template(data, str(_TEMPLATE), None, marker=MARKER, **sections).content
 
 
 def name_repository(card: bytes, repo_id: str) -> bytes:
@@ -77,31 +76,31 @@ def name_repository(card: bytes, repo_id: str) -> bytes:
     return card.replace(PLACE.encode(), f"name = {repo_id!r}".encode())
 
 
-def _usage(config: Any, folded_temperature: float | None) -> list[str]:
+def _usage(config: LHTSConfig, folded_temperature: float | None) -> str:
     low, high = config.trained_temperatures or (1, 1)
     text = "It needs transformers and peft. Add `num_particles=8` to come closer to the target, at more cost."
-    options, arguments = ", trust_remote_code=True", f"long_horizon_temperature={min(max(0.8, low), high):g}"
+    options = ", trust_remote_code=True"
+    arguments = f"long_horizon_temperature={min(max(0.8, low), high):g}"
     if folded_temperature is not None:
         text = (
             f"This is a stock model, fixed at T = {folded_temperature:g}. Every input must begin with its BOS token, "
             "which the tokenizer adds. Sample at temperature 1, with no top-k or top-p."
         )
-        options, arguments = "", "temperature=1.0"
+        options = ""
+        arguments = "temperature=1.0"
     prompt = '"the best way to"'
     if (config.card or {}).get("chat"):
         prompt = '[{"role": "user", "content": "Name a colour."}]'
-    code = [
-        "from transformers import pipeline\n",
-        PLACE,
-        f'generate = pipeline("text-generation", name{options})',
-        f"prompt = {prompt}",
-        f'print(generate(prompt, {arguments}, max_new_tokens=20)[0]["generated_text"])',
-    ]
-    return [text, "\n".join(["```python", *code, "```"])]
+    return (
+        f"{text}\n\n```python\nfrom transformers import pipeline\n\n{PLACE}\n"
+        f'generate = pipeline("text-generation", name{options})\nprompt = {prompt}\n'
+        f'print(generate(prompt, {arguments}, max_new_tokens=20)[0]["generated_text"])\n```'
+    )
 
 
-def _training(config: Any) -> str:
-    base, run = hub_base(config), (config.card or {}).get("training")
+def _training_facts(config: LHTSConfig) -> dict[str, str]:
+    base = hub_base(config)
+    run = (config.card or {}).get("training")
     revision = f" at revision {as_text(config.base_model_revision)}" if config.base_model_revision else ""
     local = "A local folder, named in config.json" if config.base_model_name_or_path else "Saved with this model"
     facts = {"Base model": as_text(base) + revision if base else local}
@@ -119,10 +118,10 @@ def _training(config: Any) -> str:
             f"{run['steps']:,} steps, {run['tokens']:,} tokens, {run['seconds'] / 60:.1f} minutes on "
             f"{as_text(run['hardware'])}, sampling included"
         )
-    return "\n".join(["| | |", "|---|---|", *(f"| {name} | {fact} |" for name, fact in facts.items())])
+    return facts
 
 
-def _results(card: dict[str, Any]) -> str:
+def _results(card: Json) -> str:
     parts = []
     if results := card.get("results"):
         lines = [f"| T | sampler | {' | '.join(title for title, _ in FIGURES.values())} |", "|---" * 9 + "|"]
@@ -147,8 +146,8 @@ def _results(card: dict[str, Any]) -> str:
     return "\n\n".join([*parts, *filter(None, [card.get("notes")])])
 
 
-def _model_index(results: dict[str, Any] | None) -> list[EvalResult] | None:
-    found = [
+def _model_index(results: Json) -> list[EvalResult]:
+    return [
         EvalResult(
             task_type="text-generation",
             dataset_type="custom",
@@ -157,30 +156,30 @@ def _model_index(results: dict[str, Any] | None) -> list[EvalResult] | None:
             metric_name=f"Nats over tuned myopic temperature at T = {row['long_horizon_temperature']:g}",
             metric_value=round(row["gain"]["value"], 3),
         )
-        for row in (results["rows"] if results else [])
-        if results and row["name"] == "model" and row["gain"]
+        for row in results.get("rows", [])
+        if row["name"] == "model" and row["gain"]
     ]
-    return found or None
 
 
-def render_card(config: Any, folded_temperature: float | None = None) -> str:
+def render_card(config: LHTSConfig, folded_temperature: float | None = None) -> str:
     """The card of a checkpoint, or of the stock model that one of its temperatures was folded into."""
-    card, base = config.card or {}, hub_base(config)
+    card = config.card or {}
+    base = hub_base(config)
     title = f"LHTS for {base}" if base else "An LHTS model"
-    sections = [
-        f"# {as_text(title)}",
-        "Ordinary temperature sharpens one token at a time. This model uses Long Horizon Temperature Scaling (Shih, "
-        "Sadigh and Ermon, 2023): it aims at p(x)^(1/T) over the whole output, where p is the base model.",
-        "## Use",
-        *_usage(config, folded_temperature),
-        "## Training",
-        _training(config),
-        "## Results",
-        _results(card),
-        "## Limits",
-        "- It only approximates the target, and is not trained for T outside its range.\n"
-        "- The target favours repetition and early stops. Being closer to it is not shown to make text better.\n"
-        "- It keeps the faults and biases of its base model.",
-    ]
-    index = _model_index(card.get("results"))
-    return _with_metadata(config, "\n\n".join(sections), model_name=title if index else None, eval_results=index)
+    metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", "base_model": base}
+    metadata |= {key: value for key, value in card.items() if key in LASTING}
+    index = _model_index(card.get("results") or {})
+    return fill_card(
+        {**metadata, "model_name": title, "eval_results": index} if index else metadata,
+        title=as_text(title),
+        summary="Ordinary temperature sharpens one token at a time. This model uses Long Horizon Temperature Scaling "
+        "(Shih, Sadigh and Ermon, 2023): it aims at p(x)^(1/T) over the whole output, where p is the base model.",
+        usage=_usage(config, folded_temperature),
+        facts=_training_facts(config),
+        results=_results(card),
+        limits=[
+            "It only approximates the target, and is not trained for T outside its range.",
+            "The target favours repetition and early stops. Being closer to it is not shown to make text better.",
+            "It keeps the faults and biases of its base model.",
+        ],
+    )

@@ -3,9 +3,9 @@
 import copy
 import json
 from collections.abc import Sequence
-from typing import Any
 
 from tokenizers import AddedToken, processors
+from transformers import PreTrainedTokenizerBase
 
 PREFIX_TOKEN = "<|lhts_prefix|>"
 
@@ -21,23 +21,29 @@ def _template_with_prefix(template: str, prefix: str, start: str, bos: str | Non
 
 
 def with_prefix_token(
-    tokenizer: Any, start_token_id: int, prefix_token_id: int, names: Sequence[str] = (PREFIX_TOKEN,)
-) -> Any:
+    tokenizer: PreTrainedTokenizerBase,
+    start_token_id: int,
+    prefix_token_id: int,
+    names: Sequence[str] = (PREFIX_TOKEN,),
+) -> PreTrainedTokenizerBase:
     """A copy with the new tokens `names`. The last has `prefix_token_id`, and is the one that it inserts."""
-    prefix, first_id = names[-1], prefix_token_id + 1 - len(names)
+    prefix = names[-1]
+    first_id = prefix_token_id + 1 - len(names)
     if not tokenizer.is_fast or len(tokenizer) > first_id or prefix in tokenizer.get_vocab():
         raise ValueError(
             "Cannot give this tokenizer a prefix token: it must be backed by the tokenizers library, have no more "
             f"tokens than the model, and not hold {prefix} already. Use the base model's own tokenizer."
         )
-    result, start = copy.deepcopy(tokenizer), tokenizer.convert_ids_to_tokens(start_token_id)
+    result = copy.deepcopy(tokenizer)
+    start = tokenizer.convert_ids_to_tokens(start_token_id)
     unused = [f"<|lhts_unused_{index}|>" for index in range(len(tokenizer), first_id)]  # a padded vocabulary
     result.add_tokens([AddedToken(token, special=True, normalized=False) for token in (*unused, *names)])
     result.bos_token = prefix
     result.backend_tokenizer.post_processor = processors.TemplateProcessing(
         single=f"{prefix} $A", pair=f"{prefix} $A $B", special_tokens=[(prefix, prefix_token_id)]
     )
-    templates, tokens = tokenizer.chat_template, (prefix, start or prefix, tokenizer.bos_token)
+    templates = tokenizer.chat_template
+    tokens = (prefix, str(start or prefix), tokenizer.bos_token)
     if isinstance(templates, dict):
         result.chat_template = {name: _template_with_prefix(text, *tokens) for name, text in templates.items()}
     elif templates:

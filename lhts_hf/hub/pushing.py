@@ -5,12 +5,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard, get_token
+from huggingface_hub import (
+    CommitInfo,
+    CommitOperation,
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    ModelCard,
+    get_token,
+)
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, OfflineModeIsEnabled, RevisionNotFoundError
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from .card import CARD_NAME, is_own_writing, name_repository
 
+Token = str | bool | None  # as huggingface_hub takes it: None or True is the one of `hf auth login`
 _SAFE = "Your files are unchanged, and it is safe to try again."
 
 
@@ -20,7 +29,7 @@ def _is_lost_connection(error: Exception) -> bool:
     return bool(names & {"TransportError", "ConnectionError", "TimeoutError", "LocalEntryNotFoundError"})
 
 
-def require_token(repo_id: str, token: Any) -> None:
+def require_token(repo_id: str, token: Token) -> None:
     if token is False or not (token if isinstance(token, str) else get_token()):
         raise PermissionError(
             f"Pushing to {repo_id} needs a Hub token with write access. Run `hf auth login`, or set HF_TOKEN."
@@ -28,14 +37,15 @@ def require_token(repo_id: str, token: Any) -> None:
 
 
 @contextmanager
-def explaining_hub_errors(repo_id: str, token: Any) -> Iterator[None]:
+def explaining_hub_errors(repo_id: str, token: Token) -> Iterator[None]:
     require_token(repo_id, token)
     try:
         yield
     except OfflineModeIsEnabled as error:
         raise ConnectionError(f"Cannot push to {repo_id} in offline mode. Unset HF_HUB_OFFLINE.") from error
     except HfHubHTTPError as error:
-        status, said = error.response.status_code, f": {error.server_message}" if error.server_message else ""
+        status = error.response.status_code
+        said = f": {error.server_message}" if error.server_message else ""
         remedy = "Check the name, and that your token is valid and may write there. " if status < 429 else ""
         raise OSError(f"The Hub refused the push to {repo_id} (HTTP {status}{said}). {remedy}{_SAFE}") from error
     except Exception as error:
@@ -65,9 +75,16 @@ def _has_own_card(api: HfApi, repo_id: str, revision: str | None) -> bool:
     return is_own_writing(path) and bool(ModelCard.load(path, ignore_metadata_errors=True).text.strip())
 
 
-def upload(folder: Path, repo_id: str, *, private: bool | None = None, token: Any = None, **commit: Any) -> Any:
-    """Upload every file of `folder`, which is a scratch copy. `commit` holds options of `HfApi.create_commit`."""
-    api, revision, card = HfApi(token=token), commit.get("revision"), folder / CARD_NAME
+def upload(
+    folder: Path, repo_id: str, *, private: bool | None = None, token: Token = None, **commit: Any
+) -> CommitInfo:
+    """Upload every file of `folder`, which is a scratch copy. `commit` holds options of `HfApi.create_commit`.
+
+    `upload_folder` would not do: with Xet it spreads the files over several commits.
+    """
+    api = HfApi(token=token)
+    revision = commit.get("revision")
+    card = folder / CARD_NAME
     with explaining_hub_errors(repo_id, token):
         repo_id = create_repository(api, repo_id, private)
         if revision and not revision.startswith("refs/pr") and not commit.get("create_pr"):
@@ -77,7 +94,7 @@ def upload(folder: Path, repo_id: str, *, private: bool | None = None, token: An
         if card.exists():
             card.write_bytes(name_repository(card.read_bytes(), repo_id))
         files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
-        operations: list[Any] = [CommitOperationAdd(name, path) for name, path in files.items()]
+        operations: list[CommitOperation] = [CommitOperationAdd(name, path) for name, path in files.items()]
         if SAFE_WEIGHTS_INDEX_NAME in files and api.file_exists(repo_id, SAFE_WEIGHTS_NAME, revision=revision):
             operations.append(CommitOperationDelete(SAFE_WEIGHTS_NAME))  # it would be loaded in place of the shards
         commit["commit_message"] = commit.get("commit_message") or "Upload model"

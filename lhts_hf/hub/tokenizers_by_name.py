@@ -1,12 +1,13 @@
 """Finding a model's own tokenizer, and telling it from another."""
 
-from typing import Any
-
 from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.utils import cached_file
 
+from ..lm.checkpoints import LHTSPreTrainedModel
 
-def find_tokenizer(*sources: tuple[str | None, str | None]) -> Any:
+
+def find_tokenizer(*sources: tuple[str | None, str | None]) -> Tokenizer | None:
     """The tokenizer of the first (name, revision) that has one, or None."""
     for name, revision in sources:
         try:
@@ -17,15 +18,13 @@ def find_tokenizer(*sources: tuple[str | None, str | None]) -> Any:
     return None
 
 
-def own_tokenizer(model: Any) -> Any:
+def own_tokenizer(model: LHTSPreTrainedModel) -> Tokenizer | None:
     """The tokenizer saved with the model's checkpoint, else its base model's, else None."""
-    origin, config = model.origin, model.config
-    return find_tokenizer(
-        (origin.get("name"), origin.get("revision")), (config.base_model_name_or_path, config.base_model_revision)
-    )
+    checkpoint = (model.origin.get("name"), model.origin.get("revision"))
+    return find_tokenizer(checkpoint, (model.config.base_model_name_or_path, model.config.base_model_revision))
 
 
-def check_tokenizer(tokenizer: Any, expected: Any) -> None:
+def check_tokenizer(tokenizer: Tokenizer | None, expected: Tokenizer | None) -> None:
     """Refuse a tokenizer that gives other meanings to the ids of `expected`. Added tokens are fine."""
     if tokenizer is None or expected is None:
         return

@@ -17,7 +17,8 @@ from .folding import fold
 def export(name: str, folder: Path, temperature: float | None, dtype: str | None) -> None:
     """With no `temperature`, the checkpoint with its base model inside. With one, a stock model for that T."""
     model = LHTSForCausalLM.from_pretrained(name, **({} if temperature is None else {"dtype": "float32"}))
-    tokenizer, stock = own_tokenizer(model), None
+    tokenizer = own_tokenizer(model)
+    stock = None
     if tokenizer is None:
         warnings.warn(f"{name} has no tokenizer, so the export has none.", stacklevel=2)
     if temperature is not None:

@@ -2,15 +2,15 @@
 
 import copy
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from ..lm.adapter import ScaledLoraLinear
 from ..lm.base_models import base_weights
-from ..lm.network import check_separable
+from ..lm.network import Network, check_separable
+from ..lm.policy import Policy
 from ..model import LHTSForCausalLM
 
 _NEVER = -1e4  # the prefix token's logit
@@ -22,36 +22,37 @@ def _refuse(reason: str) -> ValueError:
     return ValueError(f"Cannot fold a temperature into this model: {reason}. Export it without a temperature.")
 
 
-def _merged_weights(language_model: Any, strength: float) -> dict[str, Tensor]:
-    weights = base_weights(language_model)
-    for name, module in language_model.named_modules():
+def _merged_weights(network: Network, strength: float) -> dict[str, Tensor]:
+    weights = base_weights(network)
+    for name, module in network.named_modules():
         if isinstance(module, ScaledLoraLinear):
             weights[f"{name}.weight"] = weights[f"{name}.weight"] + strength * module.get_delta_weight("default")
     return weights
 
 
-def _output_map(model: LHTSForCausalLM, temperature: float) -> tuple[Tensor, Tensor]:
+def _output_map(policy: Policy, temperature: float) -> tuple[Tensor, Tensor]:
     """The matrix and the bias that take the last hidden state to q_T's logits, centred over the vocabulary."""
-    layer = model.get_output_embeddings()
+    layer = policy.network.get_output_embeddings()
     weight = layer.weight - layer.weight.mean(0)
     bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias - layer.bias.mean()
-    if model.lookahead is not None:
+    if policy.lookahead is not None:
         inputs = nn.functional.pad(torch.eye(weight.shape[1]), (0, 0, 1, 0))  # the origin, then each axis
-        outputs = model.lookahead(inputs[None], torch.tensor([1 - temperature]))[0]
-        weight, bias = weight @ (outputs[1:] - outputs[0]).T, bias + weight @ outputs[0]
-    scale = 1 / temperature if model.config.myopic_skip else 1
+        outputs = policy.lookahead(inputs[None], torch.tensor([1 - temperature]))[0]
+        bias = bias + weight @ outputs[0]
+        weight = weight @ (outputs[1:] - outputs[0]).T
+    scale = policy.logit_scale(torch.tensor(temperature, dtype=torch.float64))
     return scale * weight, scale * bias
 
 
-def _final_layer_norm(language_model: Any) -> str | None:
+def _final_layer_norm(network: Network) -> str | None:
     """The name of the LayerNorm, with a weight and a bias, whose output is the last hidden state."""
     outputs: dict[str, Tensor] = {}
     hooks = [
         module.register_forward_hook(lambda _, inputs, output, name=name: outputs.update({name: output}))
-        for name, module in language_model.named_modules()
+        for name, module in network.named_modules()
         if isinstance(module, nn.LayerNorm) and module.bias is not None
     ]
-    hidden = language_model.base_model(input_ids=torch.tensor([[0, 1]]), use_cache=False)[0]
+    hidden = network.base_model(input_ids=torch.tensor([[0, 1]]), use_cache=False)[0]
     for hook in hooks:
         hook.remove()
     return next((name for name, output in outputs.items() if torch.equal(output.flatten(), hidden.flatten())), None)
@@ -63,12 +64,13 @@ def _wider_size(width: int, heads: int) -> int:
     return next((size for size in sizes if size <= 1.125 * width), sizes[-1])
 
 
-def _widen(config: Any, weights: dict[str, Tensor], embeddings: str, head: str) -> None:
+def _widen(config: PreTrainedConfig, weights: dict[str, Tensor], embeddings: str, head: str) -> None:
     """Give the residual stream a coordinate that is always positive, and let only the prefix token's row read it.
 
     Its square takes over half of RMSNorm's epsilon, so that every other coordinate keeps its value.
     """
-    width, epsilon = config.hidden_size, config.rms_norm_eps
+    width = config.hidden_size
+    epsilon = config.rms_norm_eps
     config.head_dim = getattr(config, "head_dim", None) or width // config.num_attention_heads
     config.hidden_size = wider = _wider_size(width, config.num_attention_heads)
     config.rms_norm_eps = epsilon * width / (2 * wider)
@@ -81,38 +83,45 @@ def _widen(config: Any, weights: dict[str, Tensor], embeddings: str, head: str) 
         scale = math.sqrt(width / wider) if name.endswith("norm.weight") else 1
         weights[name][tuple(map(slice, old.shape))] = scale * old
     weights[embeddings][:, width] = math.sqrt(epsilon * width / 2)
-    weights["model.norm.weight"][width], weights[head][-1, width] = 1e3, 3 * _NEVER  # both fit in float16
+    weights["model.norm.weight"][width] = 1e3
+    weights[head][-1, width] = 3 * _NEVER  # both fit in float16
 
 
-def _name_of(language_model: Any, module: nn.Module) -> str:
-    return next(name for name, candidate in language_model.named_modules() if candidate is module)
+def _name_of(network: Network, module: nn.Module) -> str:
+    return next(name for name, candidate in network.named_modules() if candidate is module)
 
 
 @torch.no_grad()
-def fold(model: LHTSForCausalLM, temperature: float) -> Any:
+def fold(model: LHTSForCausalLM, temperature: float) -> Network:
     """A stock model with one more token, the last. After that token it predicts what q_T does after its prefix."""
-    source, start = model.language_model, model.config.start_token_id
+    policy = model.policy()
+    source = policy.network
+    start = model.config.start_token_id
     config = copy.deepcopy(source.config)
     if getattr(config, "final_logit_softcapping", None):
         raise _refuse("its logits are capped, so the prefix token could not be kept from being emitted")
     if config.get_text_config() is not config:
         raise _refuse("it is not a plain text model")
     check_separable(source, start)
-    weights, (weight, bias) = _merged_weights(source, 1 - temperature), _output_map(model, temperature)
+    weights = _merged_weights(source, 1 - temperature)
+    weight, bias = _output_map(policy, temperature)
     inputs, head = (_name_of(source, part) for part in (source.get_input_embeddings(), source.get_output_embeddings()))
     embeddings = weights[f"{inputs}.weight"]
     prefix = embeddings[start] + (1 - temperature) * model.temperature_prefix.vector
     weights[f"{inputs}.weight"] = torch.cat([embeddings, prefix[None]])
-    config.vocab_size, config.tie_word_embeddings = len(embeddings) + 1, False
-    config.bos_token_id, config.use_cache, config.name_or_path = len(embeddings), True, ""
+    config.update({"vocab_size": len(embeddings) + 1, "bos_token_id": len(embeddings)})
+    config.update({"tie_word_embeddings": False, "use_cache": True, "name_or_path": ""})
 
-    weight, bias = nn.functional.pad(weight, (0, 0, 0, 1)), nn.functional.pad(bias, (0, 1), value=_NEVER)
+    weight = nn.functional.pad(weight, (0, 0, 0, 1))
+    bias = nn.functional.pad(bias, (0, 1), value=_NEVER)
     if source.get_output_embeddings().bias is not None:
         weights |= {f"{head}.weight": weight, f"{head}.bias": bias}
     elif norm := _final_layer_norm(source):
         # A normalised state sums to 0. With 1 added to each entry, its mean is 1, which can carry a bias.
-        gain, shift = weights[f"{norm}.weight"], weights[f"{norm}.bias"]
-        weight, bias = weight * gain, bias + weight @ shift
+        gain = weights[f"{norm}.weight"]
+        shift = weights[f"{norm}.bias"]
+        bias = bias + weight @ shift
+        weight = weight * gain
         weights[f"{head}.weight"] = weight - weight.mean(1, keepdim=True) + bias[:, None] / len(gain)
         weights |= {f"{norm}.weight": torch.ones_like(gain), f"{norm}.bias": torch.ones_like(shift)}
     elif config.model_type not in _WIDENABLE:
@@ -135,15 +144,15 @@ def fold(model: LHTSForCausalLM, temperature: float) -> Any:
     return stock
 
 
-def _check_agreement(model: LHTSForCausalLM, stock: Any, temperature: float) -> None:
-    prefix, start, length = stock.config.bos_token_id, model.config.start_token_id, model.config.context_length
-    ids = torch.randint(prefix, (4, min(16, length or 16)), generator=torch.Generator().manual_seed(0))
-    ids[:, 0] = ids[0, -2] = start
-    output: Any = model.policy().predict(
-        ids, torch.arange(ids.shape[1]).expand_as(ids), torch.full((4,), temperature), 0
-    )
+def _check_agreement(model: LHTSForCausalLM, stock: Network, temperature: float) -> None:
+    prefix = stock.config.get_text_config().bos_token_id
+    length = min(16, model.config.context_length or 16)
+    ids = torch.randint(prefix, (4, length), generator=torch.Generator().manual_seed(0))
+    ids[:, 0] = ids[0, -2] = model.config.start_token_id
+    output = model.policy().predict(ids, torch.arange(length).expand_as(ids), torch.full((4,), temperature), 0)
+    expected = output["logits"].log_softmax(-1)
     ids[:, 0] = prefix
-    expected, found = output.logits.log_softmax(-1), stock(ids).logits.log_softmax(-1)
+    found = stock(ids).logits.log_softmax(-1)
     error = ((found[..., :-1] - expected).abs() / (1 + expected.abs() / 10)).max()  # rounding grows with the value
     if not (error <= _TOLERANCE and found[..., -1].max() < -100):
         raise _refuse(f"a folded {stock.config.model_type} differs from it, by {error:.2g} in a log-probability")

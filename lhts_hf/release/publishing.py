@@ -2,19 +2,19 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..extras import import_extra
 from ..hub.card import CARD_NAME, is_own_writing
 from ..hub.tokenizers_by_name import find_tokenizer, own_tokenizer
 from ..lm.base_models import load_causal_lm
+from ..lm.network import Network
 from ..model import LHTSForCausalLM, is_checkpoint, save_portable
 
 
-def _check_generates(model: Any, tokenizer: Any, folder: Path) -> None:
+def _check_generates(model: LHTSForCausalLM | Network, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
     size = model.get_input_embeddings().weight.shape[0]
     ids = [0, *(tokenizer("a test", add_special_tokens=False).input_ids[:2] if tokenizer else [])]
     if max(ids) >= size:
@@ -37,9 +37,9 @@ def _write_release(folder: Path, release: Path) -> bool:
         raise FileNotFoundError(f"{folder} holds no model: it has no config.json. Give a folder that was saved.")
     is_lhts = is_checkpoint(folder)
     model = LHTSForCausalLM.from_pretrained(folder) if is_lhts else load_causal_lm(str(folder))[0]
-    tokenizer = own_tokenizer(model) if is_lhts else find_tokenizer((str(folder), None))
+    tokenizer = own_tokenizer(model) if isinstance(model, LHTSForCausalLM) else find_tokenizer((str(folder), None))
     _check_generates(model, tokenizer, folder)
-    if is_lhts:
+    if isinstance(model, LHTSForCausalLM):
         save_portable(model, release)
     else:
         model.save_pretrained(release)

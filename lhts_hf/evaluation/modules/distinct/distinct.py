@@ -1,10 +1,8 @@
 """The `distinct` metric as an `evaluate` module."""
 
-from typing import Any
-
 import evaluate
 
-from lhts_hf.evaluation.metrics import distinct
+from lhts_hf.evaluation.metrics import Tokens, distinct
 from lhts_hf.evaluation.text_module import as_tokens, describe
 
 
@@ -12,5 +10,5 @@ class Distinct(evaluate.Metric):
     def _info(self) -> evaluate.MetricInfo:
         return describe(str(distinct.__doc__))
 
-    def _compute(self, predictions: list[Any], n: int = 2) -> dict[str, float]:
+    def _compute(self, predictions: list[Tokens], n: int = 2) -> dict[str, float]:
         return {"distinct": distinct(as_tokens(predictions), n)}

@@ -1,10 +1,8 @@
 """The `repetition` metric as an `evaluate` module."""
 
-from typing import Any
-
 import evaluate
 
-from lhts_hf.evaluation.metrics import repetition
+from lhts_hf.evaluation.metrics import Tokens, repetition
 from lhts_hf.evaluation.text_module import as_tokens, describe
 
 
@@ -12,5 +10,5 @@ class Repetition(evaluate.Metric):
     def _info(self) -> evaluate.MetricInfo:
         return describe(str(repetition.__doc__))
 
-    def _compute(self, predictions: list[Any], n: int = 4) -> dict[str, float]:
+    def _compute(self, predictions: list[Tokens], n: int = 4) -> dict[str, float]:
         return {"repetition": repetition(as_tokens(predictions), n)}

@@ -1,49 +1,54 @@
-"""Batches of results on disk as they come, so that an interrupted benchmark goes on where it stopped."""
+"""Batches of results on disk as they come, so that an interrupted evaluation goes on where it stopped."""
 
 import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..files import explaining_write_errors
+from ..files import Json, explaining_write_errors
+from ..lm.versions import check_version
 
 FORMAT_VERSION = 1
+_Record = TypeVar("_Record")
 
 
 class Journal:
     """A JSON Lines file: what the run is, and then one line for each batch."""
 
-    def __init__(self, path: Path, identity: dict[str, Any]) -> None:
-        self.path, self.identity = path, json.loads(json.dumps(identity))
+    def __init__(self, path: Path, identity: Json) -> None:
+        self.path = path
+        self.identity = json.loads(json.dumps(identity))
         whole = path.read_bytes().rpartition(b"\n")[0] if path.exists() else b""  # a kill can leave half a line
-        self.batches: list[list[Any]] = self._read(whole) if whole else []
+        self.batches = self._read(whole) if whole else []
         self._size = len(whole) + 1 if whole else 0
 
     def _read(self, data: bytes) -> list[list[Any]]:
         remedy = "Delete it to start again, or choose another --output."
         try:
             header, *batches = map(json.loads, data.split(b"\n"))
-            version, earlier = int(header["format_version"]), dict(header["identity"])
+            version = int(header["format_version"])
+            earlier = dict(header["identity"])
         except (ValueError, TypeError, KeyError):
             raise ValueError(f"{self.path}, the progress of an earlier run, is damaged. {remedy}") from None
-        if version > FORMAT_VERSION:
-            raise ValueError(f"{self.path} has format version {version}, which is newer. Upgrade lhts_hf.")
+        check_version(version, FORMAT_VERSION, self.path)
         if changed := [key for key, value in earlier.items() if self.identity.get(key) != value]:
             raise ValueError(f"{self.path} is the progress of a run that differs in {', '.join(changed)}. {remedy}")
         return batches
 
-    def _append(self, entry: Any) -> None:
+    def _append(self, entry: object) -> None:
         with explaining_write_errors(self.path), self.path.open("ab") as file:
             file.truncate(self._size)
             self._size += file.write(json.dumps(entry).encode() + b"\n")
             file.flush()
             os.fsync(file.fileno())
 
-    def map(self, measure: Callable[[Any, int], list[Any]], items: Sequence[Any], batch_size: int, seed: int) -> Any:
+    def map(
+        self, measure: Callable[..., list[_Record]], items: Sequence[object], batch_size: int, seed: int
+    ) -> list[_Record]:
         """One record for each item, from `measure(batch, seed)`. A batch's seed depends only on its place."""
         if not self._size:
             self._append({"format_version": FORMAT_VERSION, "identity": self.identity})
