@@ -1,4 +1,4 @@
-# A run of `lhts train diffusion` that fits a CPU, for scripts/train_cifar10.
+# A run of `lhts train diffusion` that fits a CPU, for scripts/releases/train_cifar10.
 limit: 1024
 elbo_timesteps: 4
 max_steps: 320

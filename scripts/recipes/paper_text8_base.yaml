@@ -1,4 +1,4 @@
-# The character model of the paper's Appendix A, for scripts/pretrain_characters.py. It has never been run at this size.
+# The character model of the paper's Appendix A, for scripts/releases/pretrain_characters.py. It has never been run at this size.
 # The paper gives no context length and names no architecture: 256 and GPT-2 are our choices.
 model:
   model_type: gpt2

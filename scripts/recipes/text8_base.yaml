@@ -1,4 +1,4 @@
-# The reference of model_cards/lhts-text8, for scripts/pretrain_characters.py.
+# The reference of model_cards/lhts-text8, for scripts/releases/pretrain_characters.py.
 model:
   model_type: llama
   hidden_size: 128
