@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 _Value = TypeVar("_Value")
 
@@ -20,7 +20,7 @@ def check_whole(name: str, value: object, least: int) -> None:
 def checked_temperatures(name: str, given: object) -> list[float]:
     """A number, a sequence or an array as a list of temperatures."""
     given = given.tolist() if hasattr(given, "tolist") else given
-    values = list(given) if isinstance(given, list | tuple) else [given]
+    values: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     if not values or not all(isinstance(t, int | float) and t is not True and 0 < t < math.inf for t in values):
         raise ValueError(f"`{name}` must hold finite numbers above 0, not {given!r}.")
     return [float(value) for value in values]

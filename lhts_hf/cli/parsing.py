@@ -54,7 +54,7 @@ def parse(argv: Sequence[str], name: str, classes: Sequence[type]) -> Flags:
     from ..data.report import suggestion
 
     usage = "%(prog)s [--config FILE] [flags]  (see --help)"
-    parser = HfArgumentParser(classes, prog=f"lhts {name}", usage=usage, allow_abbrev=False)
+    parser = HfArgumentParser(classes, prog=f"lhts {name}", usage=usage, allow_abbrev=False)  # type: ignore[arg-type]
     known = [field.name for cls in classes for field in dataclasses.fields(cls) if field.init]
     for action in parser._actions:
         action.default = argparse.SUPPRESS
