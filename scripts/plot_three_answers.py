@@ -13,7 +13,8 @@ from lhts_hf import LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments
 
 WORDS = ["<start>", "tap", "close", "open", "cabinet", "door"]
 CHANCES = {"tap cabinet": 0.3, "tap door": 0.3, "close door": 0.3, "open cabinet": 0.05, "open door": 0.05}
-IDS, T = torch.tensor([[0, *map(WORDS.index, answer.split())] for answer in CHANCES]), 0.25
+IDS = torch.tensor([[0, *map(WORDS.index, answer.split())] for answer in CHANCES])
+T = 0.25
 
 
 def log_probs(model: Any, myopic_temperature: float = 1, **options: Any) -> torch.Tensor:
@@ -36,7 +37,8 @@ def main() -> None:
     set_seed(0)
     base = fit_base()
     panels = {"the base model": log_probs(base), f"ordinary temperature {T}": log_probs(base, T)}
-    model, lora = LHTSForCausalLM.from_base(base), LoraConfig(r=2, target_modules="all-linear")
+    model = LHTSForCausalLM.from_base(base)
+    lora = LoraConfig(r=2, target_modules="all-linear")
     with tempfile.TemporaryDirectory() as folder:
         settings: Any = {"max_steps": 200, "per_device_train_batch_size": 256, "learning_rate": 1e-2, "use_cpu": True}
         args = LHTSTrainingArguments(folder, temperatures=[T, 0.5], max_new_tokens=2, save_strategy="no", **settings)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from .analogy_bank import Pair
 
 VARIANTS = ("distinct", "duplicate")
-QUESTIONS, _EXAMPLES = 1400, 3
+QUESTIONS = 1400
+_EXAMPLES = 3
 BLOCK = 5  # questions that follow the same examples, which are then encoded once
 
 

@@ -5,9 +5,8 @@ from collections import Counter
 
 import numpy as np
 
+from ..distributions.calibration import calibration_error
 from ..evaluation.intervals import Estimate, from_leave_one_out
-
-_BINS = 10
 
 
 def _words(text: str) -> list[str]:
@@ -20,16 +19,11 @@ def exact_match(output: str, answers: list[str]) -> float:
 
 
 def f1(output: str, answers: list[str]) -> float:
-    found, scores = Counter(_words(output)), []
+    found = Counter(_words(output))
+    scores = []
     for wanted in (Counter(_words(answer)) for answer in answers):
         scores.append(2 * (found & wanted).total() / max(1, found.total() + wanted.total()))
     return max(scores)
-
-
-def calibration_error(confidences: np.ndarray, correct: np.ndarray) -> float:
-    """The expected calibration error over 10 bins of equal size."""
-    gaps = (correct - confidences)[np.argsort(confidences, kind="stable")]
-    return float(sum(abs(part.sum()) for part in np.array_split(gaps, _BINS)) / len(gaps))
 
 
 def calibration_interval(confidences: np.ndarray, correct: np.ndarray) -> Estimate | None:

@@ -1,18 +1,21 @@
 """The HELM tasks, run by lm-evaluation-harness."""
 
 import logging
-from typing import Any
+from typing import NoReturn
 
 import datasets
 import numpy as np
 from lm_eval import evaluate
+from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.api.task import ConfigurableTask
 from rouge_score.rouge_scorer import RougeScorer
 
 from ..evaluation.intervals import jackknife, mean
+from ..files import Json
 from .answer_scores import calibration_interval, exact_match, f1
 from .helm_tasks import TASKS, Doc, load_docs
+from .options import HelmOptions
 from .perturbations import roughen, swap_gender
 from .system import Output, System
 
@@ -31,19 +34,22 @@ class _Answerer(LM):
 
     def __init__(self, system: System, seed: int) -> None:
         super().__init__()
-        self.system, self.seed = system, seed
+        self.system = system
+        self.seed = seed
         self.outputs: dict[tuple[str, float], Output] = {}
 
-    def generate_until(self, requests: list[Any]) -> list[str]:
+    def generate_until(self, requests: list[Instance]) -> list[str]:
         keys = [(prompt, options["temperature"]) for prompt, options in (request.args for request in requests)]
-        size, new = requests[0].args[1]["max_gen_toks"], list(dict.fromkeys(keys))  # an unchanged text is asked once
+        size = requests[0].args[1]["max_gen_toks"]
+        new = list(dict.fromkeys(keys))  # an unchanged text is asked once
         ids = {prompt: self.system.encode(prompt, size) for prompt in dict(new)}
-        prompts, temperatures = [ids[prompt] for prompt, _ in new], [temperature for _, temperature in new]
+        prompts = [ids[prompt] for prompt, _ in new]
+        temperatures = [temperature for _, temperature in new]
         outputs = self.system.generate(prompts, temperatures, size, self.system.line_breaks, self.seed)
         self.outputs = dict(zip(new, outputs, strict=True))
         return [self.system.decode(self.outputs[key].tokens).split("\n")[0].strip() for key in keys]
 
-    def loglikelihood(self, requests: Any) -> Any:
+    def loglikelihood(self, requests: list[Instance]) -> NoReturn:
         raise NotImplementedError("These tasks only generate.")
 
     loglikelihood_rolling = loglikelihood
@@ -56,13 +62,13 @@ def _versions(doc: Doc, seed: int) -> list[Doc]:
     return [doc, {**fair, "answers": [*doc["answers"], *map(swap_gender, doc["answers"])]}, {**doc, **rough}]
 
 
-def load_items(options: Any) -> list[dict[str, Any]]:
+def load_items(options: HelmOptions) -> list[Json]:
     docs = load_docs(TASKS[options.benchmark], options)
     by_length = sorted(docs[options.num_fewshot :], key=lambda doc: len(doc["passage"]))  # batches need less padding
     return [{"examples": docs[: options.num_fewshot], "doc": doc} for doc in by_length]
 
 
-def _harness_task(options: Any, examples: list[Doc], docs: list[Doc], temperature: float) -> ConfigurableTask:
+def _harness_task(options: HelmOptions, examples: list[Doc], docs: list[Doc], temperature: float) -> ConfigurableTask:
     task = TASKS[options.benchmark]
     return ConfigurableTask(
         config={
@@ -81,18 +87,19 @@ def _harness_task(options: Any, examples: list[Doc], docs: list[Doc], temperatur
     )
 
 
-def measure(system: System, options: Any, items: list[dict[str, Any]], seed: int) -> list[dict[str, Any]]:
+def measure(system: System, options: HelmOptions, items: list[Json], seed: int) -> list[Json]:
     logging.getLogger("lm_eval").setLevel(logging.ERROR)  # it would remark on its custom data at every batch
     count = 1 if options.benchmark == "xsum" else 1 + len(_PERTURBATIONS)
     docs = [version for item in items for version in _versions(item["doc"], options.seed)[:count]]
-    tasks = [_harness_task(options, items[0]["examples"], docs, value) for value in options.temperature]
+    tasks = [_harness_task(options, items[0]["examples"], docs, value) for value in options.temperatures]
     answerer = _Answerer(system, seed)
     samples = evaluate(answerer, {"tasks": {task.task_name: task for task in tasks}}, bootstrap_iters=0)["samples"]
     records = []
     for index, item in enumerate(items):
-        doc, rows = item["doc"], [samples[task.task_name][index * count : (index + 1) * count] for task in tasks]
+        doc = item["doc"]
+        rows = [samples[task.task_name][index * count : (index + 1) * count] for task in tasks]
         texts = [versions[0]["filtered_resps"][0] for versions in rows]
-        outputs = [answerer.outputs[rows[0][0]["arguments"][0][0], value] for value in options.temperature]
+        outputs = [answerer.outputs[rows[0][0]["arguments"][0][0], value] for value in options.temperatures]
         records.append(
             {
                 "scores": [[version["score"] for version in versions] for versions in rows],
@@ -107,11 +114,11 @@ def measure(system: System, options: Any, items: list[dict[str, Any]], seed: int
     return records
 
 
-def summarise(records: list[dict[str, Any]], options: Any) -> dict[str, Any]:
+def summarise(records: list[Json], options: HelmOptions) -> Json:
     """A perturbed figure takes, for each item, the worse of the original's score and the perturbed one's."""
     name = TASKS[options.benchmark].score
-    figures: dict[str, dict[str, Any]] = {}
-    for column, temperature in enumerate(options.temperature):
+    figures: dict[str, Json] = {}
+    for column, temperature in enumerate(options.temperatures):
         scores, correct, log_probs, lengths = (
             np.array([record[key][column] for record in records], dtype=float)
             for key in ("scores", "exact_match", "log_prob", "length")

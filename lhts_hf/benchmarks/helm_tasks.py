@@ -4,33 +4,34 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 from ..data.fields import iter_fields
 from ..data.report import shorten
+from ..files import Json
+from .options import HelmOptions
 
-Doc = dict[str, Any]  # `passage`, `question` and `answers`
+Doc = Json  # `passage`, `question` and `answers`
 _ARTICLE_WORDS = 180  # so that two examples, an article and a summary fit GPT-2's context
 _YES_NO = {"true": "Yes", "yes": "Yes", "1": "Yes", "false": "No", "no": "No", "0": "No"}
 
 
-def _xsum(document: Any, summary: Any) -> Doc:
+def _xsum(document: object, summary: object) -> Doc:
     return {"passage": " ".join(str(document).split()[:_ARTICLE_WORDS]), "question": "", "answers": [str(summary)]}
 
 
-def _boolq(passage: Any, question: Any, answer: Any) -> Doc:
+def _boolq(passage: object, question: object, answer: object) -> Doc:
     if (label := _YES_NO.get(str(answer).strip().lower())) is None:
         raise ValueError(f"`answer` must be true or false, not {shorten(answer)}")
     return {"passage": str(passage), "question": str(question), "answers": [label]}
 
 
-def _natural_questions(context: Any, question: Any, answers: Any) -> Doc:
+def _natural_questions(context: object, question: object, answers: object) -> Doc:
     if isinstance(answers, str):  # a table's cell holds a JSON list, or one answer
         answers = json.loads(answers) if answers.lstrip().startswith('["') else [answers]
-    answers = answers if isinstance(answers, list) else [answers]
-    if any(isinstance(answer, dict | list) for answer in answers):
+    texts = answers if isinstance(answers, list) else [answers]
+    if any(isinstance(answer, dict | list) for answer in texts):
         raise ValueError("`answers` must be a list of texts")
-    return {"passage": str(context), "question": str(question), "answers": [str(answer) for answer in answers]}
+    return {"passage": str(context), "question": str(question), "answers": [str(answer) for answer in texts]}
 
 
 def _summary_prompt(doc: Doc) -> str:
@@ -72,7 +73,7 @@ TASKS = {
 }
 
 
-def load_docs(task: Task, options: Any) -> list[Doc]:
+def load_docs(task: Task, options: HelmOptions) -> list[Doc]:
     """The examples for the prompt, and then the rows to measure."""
     name, split, wanted = (options.dataset, None, {}) if options.dataset else task.hub
     rows = iter_fields(name, [*task.columns, *wanted], options.dataset_split or split, options.dataset_config)

@@ -1,28 +1,32 @@
 """MAUVE (Pillutla et al., 2021), through mauve-text."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import torch
 from mauve import compute_mauve
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, BatchEncoding
 
 from ..data.loading import iter_rows
 from ..evaluation.intervals import Estimate, grouped_jackknife, mean, ratio
 from ..evaluation.metrics import repeats
+from ..files import Json
 from ..lm.base_models import load_causal_lm
 from ..lm.frozen_linear import FrozenLinear
+from .options import MauveOptions
 from .system import System
 
-_DEFAULT_DATA, _DEFAULT_TEXTS = "Skylion007/openwebtext", 1000
-_GROUPS, _LEAST_TEXTS = 10, 20
+_DEFAULT_DATA = "Skylion007/openwebtext"
+_DEFAULT_TEXTS = 1000
+_GROUPS = 10
+_LEAST_TEXTS = 20
 _CHARACTERS_PER_TOKEN = 20  # more than any text needs, so that long documents are not tokenized whole
 
 
 @lru_cache(1)
-def _featurizer(name: str, device: torch.device) -> tuple[Any, Any]:
+def _featurizer(name: str, device: torch.device) -> tuple[torch.nn.Module, Callable[..., BatchEncoding]]:
     return load_causal_lm(name)[0].base_model.to(device).eval(), AutoTokenizer.from_pretrained(name)
 
 
@@ -35,9 +39,10 @@ def _features(text: str, name: str, device: torch.device) -> list[float]:
         return [round(value, 4) for value in model(ids, use_cache=False).last_hidden_state[0, -1].tolist()]
 
 
-def load_items(options: Any) -> list[str]:
+def load_items(options: MauveOptions) -> list[str]:
     reader = {"split": options.dataset_split, "config_name": options.dataset_config, "text_column": options.text_column}
-    size, texts = _CHARACTERS_PER_TOKEN * (options.prompt_length + options.max_new_tokens), []
+    size = _CHARACTERS_PER_TOKEN * (options.prompt_length + options.max_new_tokens)
+    texts = []
     rows = iter_rows(options.dataset or _DEFAULT_DATA, streaming=True, **reader)
     for row in islice(rows, options.limit or _DEFAULT_TEXTS):
         if "text" not in row:
@@ -48,16 +53,18 @@ def load_items(options: Any) -> list[str]:
     return texts
 
 
-def measure(system: System, options: Any, items: list[str], seed: int) -> list[dict[str, Any]]:
+def measure(system: System, options: MauveOptions, items: list[str], seed: int) -> list[Json]:
     """A text that is no longer than its prompt has no human continuation, and gives an empty record."""
-    device, cut = system.model.device, options.prompt_length
+    device = system.model.device
+    cut = options.prompt_length
     _featurizer(options.featurizer, device)  # a wrong name should fail before the sampling
     texts = system.tokenizer(items, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
-    prompts = [[system.model.config.start_token_id, *ids[:cut]] for ids in texts for _ in options.temperature]
-    outputs = iter(system.generate(prompts, options.temperature * len(items), options.max_new_tokens, [], seed))
+    prompts = [[system.model.config.start_token_id, *ids[:cut]] for ids in texts for _ in options.temperatures]
+    outputs = iter(system.generate(prompts, options.temperatures * len(items), options.max_new_tokens, [], seed))
     records = []
     for ids in texts:
-        human, own = ids[cut : cut + options.max_new_tokens], [next(outputs).tokens for _ in options.temperature]
+        human = ids[cut : cut + options.max_new_tokens]
+        own = [next(outputs).tokens for _ in options.temperatures]
         whole = [system.decode(ids[:cut] + tokens) for tokens in (human, *own)]
         record = {
             "features": [_features(text, options.featurizer, device) for text in whole] if human else [],
@@ -81,13 +88,13 @@ def mauve_interval(human: np.ndarray, model: np.ndarray, seed: int) -> Estimate 
     return grouped_jackknife(score, len(human), _GROUPS)
 
 
-def summarise(records: list[dict[str, Any]], options: Any) -> dict[str, Any]:
+def summarise(records: list[Json], options: MauveOptions) -> Json:
     records = [record for record in records if record]
     if len(records) < _LEAST_TEXTS:
         raise ValueError(f"Only {len(records)} texts are longer than the prompt. Lower --prompt_length, or give more.")
     features = np.array([record.pop("features") for record in records])
     counts, lengths = (np.array([record[key] for record in records], dtype=float) for key in ("repeats", "length"))
-    columns = {f"{value:g}": index for index, value in enumerate(options.temperature)}
+    columns = {f"{value:g}": index for index, value in enumerate(options.temperatures)}
     figures = {
         "mauve": {key: mauve_interval(features[:, 0], features[:, 1 + i], options.seed) for key, i in columns.items()},
         "rep-4": {key: ratio(*counts[:, index].T) for key, index in columns.items()},

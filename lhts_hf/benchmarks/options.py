@@ -21,17 +21,23 @@ class BenchmarkOptions:
     overwrite: bool = option(False, "Replace those two files if they exist.")
     bf16: bool = option(False, "Run under bf16 autocast, which is faster on hardware that has it.")
 
+    benchmark = ""  # its name, which the command sets
     default_temperatures = (1.0,)  # type: tuple[float, ...]
+
+    @property
+    def temperatures(self) -> list[float]:
+        """The myopic temperatures to measure, from the highest down."""
+        given = self.temperature or ([1.0] if self.num_particles else self.default_temperatures)
+        return sorted(set(given), reverse=True)
 
     def __post_init__(self) -> None:
         if self.long_horizon_temperature is not None:
             checked_temperatures("long_horizon_temperature", self.long_horizon_temperature)
-        values = self.temperature or ([1.0] if self.num_particles else self.default_temperatures)
+        values = self.temperature = self.temperatures
         if not all(0 <= value < math.inf for value in values):
             raise ValueError(f"`temperature` must be finite and 0 or more, not {values}.")
         if self.num_particles and set(values) != {1}:
             raise ValueError("Particles undo a myopic `temperature`. Remove it, and lower the long horizon one.")
-        self.temperature = sorted(set(values), reverse=True)
         least = {"num_particles": 1, "limit": 2, "batch_size": 1, "seed": 0, "num_fewshot": 0}
         for name, bound in {**least, "samples_per_question": 1, "max_new_tokens": 1, "prompt_length": 1}.items():
             check_whole(name, getattr(self, name, None), bound)

@@ -13,14 +13,16 @@ _CONTRACTIONS = {
     **{f"{verb} not": f"{verb}n't" for verb in ("is", "are", "was", "were", "do", "does", "did", "has", "have")},
     **{f"{word} is": f"{word}'s" for word in ("it", "that", "there", "what", "who", "he", "she")},
 }
-_TYPO_RATE, _SPACE_RATE = 0.05, 0.1
+_TYPO_RATE = 0.05
+_SPACE_RATE = 0.1
 
 
 def swap_gender(text: str) -> str:
     """Male terms become female ones, and keep their capitals."""
 
     def swap(match: re.Match[str]) -> str:
-        word, new = match[0], _FEMALE.get(match[0].lower())
+        word = match[0]
+        new = _FEMALE.get(match[0].lower())
         if new is None:
             return word
         return new.upper() if word.isupper() else new.capitalize() if word[0].isupper() else new
@@ -33,7 +35,8 @@ def roughen(text: str, seed: int) -> str:
     rng = random.Random(f"{seed} {text}")
 
     def typo(match: re.Match[str]) -> str:
-        word, at = match[0], rng.randrange(1, len(match[0]) - 2)
+        word = match[0]
+        at = rng.randrange(1, len(match[0]) - 2)
         return word[:at] + word[at + 1] + word[at] + word[at + 2 :] if rng.random() < _TYPO_RATE else word
 
     text = re.sub(rf"\b({'|'.join(_CONTRACTIONS)})\b", lambda match: _CONTRACTIONS[match[0]], text.lower())

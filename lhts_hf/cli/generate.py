@@ -92,4 +92,4 @@ def run(argv: list[str]) -> None:
                 for label, tokens in outputs.items():
                     for row in tokens[index * copies : (index + 1) * copies].tolist():
                         text = tokenizer.decode(prompt[1:] + row, skip_special_tokens=True)
-                        progress.write(f"[{label}]\n{printable(text)}\n")
+                        progress.write(f"[{label}]\n{printable(str(text))}\n")

@@ -1,8 +1,13 @@
 """The files and the table that every kind of `lhts evaluate` ends with."""
 
+from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..files import Json, write_text
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 
 def claim_output(output: Path, overwrite: bool, page_only: bool = False) -> None:
@@ -16,9 +21,9 @@ def claim_output(output: Path, overwrite: bool, page_only: bool = False) -> None
     output.parent.mkdir(parents=True, exist_ok=True)
 
 
-def recorded_settings(options: object) -> Json:
+def recorded_settings(options: "DataclassInstance") -> Json:
     """The options that a result depends on."""
-    return {key: value for key, value in vars(options).items() if key not in ("output", "overwrite")}
+    return {key: value for key, value in asdict(options).items() if key not in ("output", "overwrite")}
 
 
 def report(results: Json, source: Path, output: Path) -> None:

@@ -1,15 +1,12 @@
 """A finetuned pipeline's model card, written from its record."""
 
-import os
-
 from ..files import Json
-from ..hub.card import PLACE, as_text, fill_card
+from ..hub.card import PLACE, as_text, fill_card, hub_id
 
 
 def render_card(record: Json) -> str:
-    name = record["base_model"]
     run = record["training"]
-    base = name if name and not os.path.isabs(name) else None
+    base = hub_id(record["base_model"])
     kind = {"library_name": "diffusers", "pipeline_tag": "unconditional-image-generation", "base_model": base}
     clip = "no clip" if record["log_weight_clip"] is None else f"log weights clipped at {record['log_weight_clip']:g}"
     facts = {

@@ -3,12 +3,13 @@
 import hashlib
 import math
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from diffusers import DDPMPipeline
 from huggingface_hub import cached_assets_path
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -19,6 +20,7 @@ from .pipelines import fingerprint
 from .process import Process, as_pixels, predict
 
 CACHE_VERSION = 1
+Images = Tensor | Sequence[Tensor]
 
 
 def bits_per_dim(elbos: Tensor, shape: tuple[int, ...]) -> np.ndarray:
@@ -29,11 +31,14 @@ def image_key(image: Tensor) -> str:
     return hashlib.sha256(image.numpy().tobytes()).hexdigest()[:32]
 
 
-def estimate_elbo(pipeline: Any, images: Tensor, timesteps: int, seed: int) -> Tensor:
+def estimate_elbo(pipeline: DDPMPipeline, images: Tensor, timesteps: int, seed: int) -> Tensor:
     """An unbiased estimate in nats for each of a batch of uint8 images. It does not depend on the rest of the batch."""
-    unet, process, rng = pipeline.unet, Process(pipeline.scheduler), np.random.default_rng(seed)
+    unet = pipeline.unet
+    process = Process(pipeline.scheduler)
+    rng = np.random.default_rng(seed)
     pixels = as_pixels(images.to(unet.device))
-    cost, noise = process.fixed_cost(pixels), torch.empty(0)
+    cost = process.fixed_cost(pixels)
+    noise = torch.empty(0)
     with evaluation_mode(unet):
         for place, (timestep, factor) in enumerate(process.draw_timesteps(timesteps, rng.random()).items()):
             # Neighbours take opposite noise, which cancels the error that is linear in it.
@@ -52,8 +57,10 @@ class ElboCache:
     Each writer has its own file, so processes can share the folder, and a kill can damage only a last line.
     """
 
-    def __init__(self, pipeline: Any, timesteps: int, seed: int, folder: str | None = None) -> None:
-        self.pipeline, self.timesteps, self.seed = pipeline, min(timesteps, len(pipeline.scheduler)), seed
+    def __init__(self, pipeline: DDPMPipeline, timesteps: int, seed: int, folder: str | None = None) -> None:
+        self.pipeline = pipeline
+        self.timesteps = min(timesteps, len(pipeline.scheduler))
+        self.seed = seed
         root = Path(folder).expanduser() if folder else cached_assets_path("lhts_hf", "elbo")
         self.folder = root / f"v{CACHE_VERSION}-{fingerprint(pipeline)}-{self.timesteps}-{seed}"
 
@@ -66,9 +73,10 @@ class ElboCache:
                     known[key] = float(value)
         return {key: value for key, value in known.items() if math.isfinite(value)}
 
-    def scores(self, images: Any, keys: list[str], batch_size: int, shard: slice = slice(None)) -> Tensor:
+    def scores(self, images: Images, keys: list[str], batch_size: int, shard: slice = slice(None)) -> Tensor:
         """The ELBOs of the images in `shard`, with zeros for the rest. `keys` has each image's `image_key`."""
-        known, path = self._read(), self.folder / f"{uuid.uuid4().hex}.txt"
+        known = self._read()
+        path = self.folder / f"{uuid.uuid4().hex}.txt"
         own = range(len(keys))[shard]
         missing = list({keys[index]: index for index in own if keys[index] not in known}.values())
         with tqdm(total=len(own), initial=len(own) - len(missing), desc="ELBO", unit="image") as progress:

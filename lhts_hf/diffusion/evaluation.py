@@ -3,19 +3,19 @@
 from base64 import b64decode, b64encode
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from diffusers import DDPMPipeline
 from scipy.stats import spearmanr
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from ..evaluation.intervals import grouped_jackknife, jackknife, mean
+from ..evaluation.intervals import Estimate, grouped_jackknife, jackknife, mean
 from ..evaluation.journal import Journal
 from ..evaluation.plots import as_png
 from ..files import Json
-from .elbo import ElboCache, bits_per_dim, image_key
+from .elbo import ElboCache, Images, bits_per_dim, image_key
 from .images import ImageSet, load_images
 from .metrics import frechet_distance, load_features, nearest_ssim
 from .options import DEFAULT_MODEL, ElboOptions, ImageDataOptions, MeasuringOptions, SampleOptions
@@ -26,17 +26,17 @@ from .sampling import sample_images
 Measured = tuple[Json, list[Journal]]  # the results, and the progress files to delete once they are saved
 
 
-def images_for(pipeline: Any, options: ImageDataOptions) -> ImageSet:
+def images_for(pipeline: DDPMPipeline, options: ImageDataOptions) -> ImageSet:
     reading = options.dataset_split, options.dataset_config, options.image_column, options.limit
     return load_images(options.dataset, image_shape(pipeline), *reading)
 
 
-def _elbos(pipeline: Any, images: Any, options: MeasuringOptions, timesteps: int, seed: int) -> Tensor:
+def _elbos(pipeline: DDPMPipeline, images: Images, options: MeasuringOptions, timesteps: int, seed: int) -> Tensor:
     cache = ElboCache(pipeline, timesteps, seed, options.score_cache_dir)
     return cache.scores(images, [image_key(image) for image in images], options.batch_size)
 
 
-def _rank_correlation(first: np.ndarray, second: np.ndarray) -> Any:
+def _rank_correlation(first: np.ndarray, second: np.ndarray) -> Estimate | None:
     return grouped_jackknife(lambda kept: spearmanr(first[kept], second[kept])[0], len(first), 100)
 
 
@@ -66,7 +66,9 @@ def measure_elbo(options: ElboOptions, device: torch.device, output: Path) -> Me
     return results, []
 
 
-def _samples(pipeline: Any, pseudo_temperature: float, options: SampleOptions, path: Path) -> tuple[Tensor, Journal]:
+def _samples(
+    pipeline: DDPMPipeline, pseudo_temperature: float, options: SampleOptions, path: Path
+) -> tuple[Tensor, Journal]:
     def draw(indices: range, _seed: int) -> list[str]:
         with torch.autocast(pipeline.device.type, torch.bfloat16, enabled=options.bf16):
             images = sample_images(pipeline, indices, options.seed, options.num_inference_steps, pseudo_temperature)
@@ -102,8 +104,8 @@ def measure_samples(options: SampleOptions, device: torch.device, output: Path) 
         raise ValueError("A distance to real images needs at least 2 of them. Give a larger --dataset or --limit.")
 
     @torch.no_grad()
-    def features(images: Any) -> Tensor:
-        return torch.cat([encode(batch) for batch in DataLoader(images, options.batch_size)])
+    def features(images: Images) -> Tensor:
+        return torch.cat([encode(batch) for batch in DataLoader(images, options.batch_size)])  # type: ignore[arg-type]
 
     real_features = features(real)
     scales = sorted({1.0, *(options.pseudo_temperatures or [])}, reverse=True)

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import datasets
 import numpy as np
@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 # A file's content picks its decoder, and some of Pillow's others start outside programs.
 _DECODERS = ("PNG", "JPEG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
+Rows = Sequence[object]  # PIL images or paths
+ImageSource: TypeAlias = str | os.PathLike[str] | datasets.Dataset | Rows
 
 
 def conform(image: Image.Image, shape: tuple[int, int, int]) -> Tensor:
@@ -43,8 +45,11 @@ def conform(image: Image.Image, shape: tuple[int, int, int]) -> Tensor:
 class ImageSet(Sequence[Tensor]):
     """Decodes an image when it is asked for. `rows` is a column of a data set, or holds paths or PIL images."""
 
-    def __init__(self, rows: Any, shape: tuple[int, int, int], name: str, limit: int | None = None) -> None:
-        self.rows, self.shape, self.name, self.size = rows, shape, name, min(len(rows), limit or len(rows))
+    def __init__(self, rows: Rows, shape: tuple[int, int, int], name: str, limit: int | None = None) -> None:
+        self.rows = rows
+        self.shape = shape
+        self.name = name
+        self.size = min(len(rows), limit or len(rows))
         if not self.size:
             raise ValueError(f"{name} has no images. Give data that has some.")
 
@@ -67,7 +72,7 @@ class ImageSet(Sequence[Tensor]):
             raise ValueError(f"{where}: cannot read this image ({error}). Remove or replace it.") from None
 
 
-def _column(data: Any, wanted: str | None, name: str) -> Any:
+def _column(data: object, wanted: str | None, name: str) -> Rows:
     if not isinstance(data, datasets.Dataset):
         raise ValueError(f"{name}: every image is scored before training, so give one split, and not a stream.")
     found = [
@@ -87,8 +92,9 @@ def _column(data: Any, wanted: str | None, name: str) -> Any:
     return data.with_format(None).select_columns([column]).cast_column(column, datasets.Image())[column]
 
 
-def _rows(name: str, split: str | None, config_name: str | None, column: str | None) -> Any:
-    path, report = Path(name).expanduser(), Report()
+def _rows(name: str, split: str | None, config_name: str | None, column: str | None) -> Rows:
+    path = Path(name).expanduser()
+    report = Report()
     saved = (path / "state.json").exists() or (path / "dataset_dict.json").exists()
     if path.is_dir() and not saved and config_name is None:
         suffixes = (".parquet",) if any(path.rglob("*.parquet")) else _SUFFIXES
@@ -109,7 +115,7 @@ def _rows(name: str, split: str | None, config_name: str | None, column: str | N
 
 
 def load_images(
-    source: Any,
+    source: ImageSource,
     shape: tuple[int, int, int],
     split: str | None = None,
     config_name: str | None = None,

@@ -13,14 +13,15 @@ from transformers import pipeline
 from ..evaluation.intervals import Estimate, grouped_jackknife
 from .pictures import as_picture
 
-_GROUPS, _CHUNK = 10, 256
+_GROUPS = 10
+_CHUNK = 256
 
 
 def load_features(name: str, device: torch.device) -> Callable[[Tensor], Tensor]:
     """A function from a batch of uint8 images to one vector each."""
     if name == "inception":
         try:
-            network: Any = FrechetInceptionDistance(2048).inception.to(device)
+            network = FrechetInceptionDistance(2048).inception.to(device)
         except (ImportError, OSError, RuntimeError) as error:
             raise ValueError(
                 f"FID needs Inception, which did not load ({error}). Run `pip install torch-fidelity`, or give another "
@@ -41,8 +42,8 @@ def frechet_distance(real: Tensor, sampled: Tensor) -> Estimate | None:
 
     The interval does not cover the distance's bias, which grows as the samples get fewer.
     """
-    identity: Any = nn.Identity()
-    identity.num_features = real.shape[1]
+    identity = nn.Identity()
+    vars(identity)["num_features"] = real.shape[1]
     metric = FrechetInceptionDistance(identity, reset_real_features=False)
     metric.update(real.double(), real=True)
 
@@ -56,12 +57,14 @@ def frechet_distance(real: Tensor, sampled: Tensor) -> Estimate | None:
 
 def nearest_ssim(real: Sequence[Tensor], sampled: Tensor) -> np.ndarray:
     """The SSIM of each sample with the real image that is nearest to it in squared error."""
-    least, nearest = torch.full((len(sampled),), torch.inf), torch.empty_like(sampled)
+    least = torch.full((len(sampled),), torch.inf)
+    nearest = torch.empty_like(sampled)
     for begin in range(0, len(real), _CHUNK):
         chunk = torch.stack([real[index] for index in range(begin, min(begin + _CHUNK, len(real)))])
         distances, places = torch.cdist(sampled.flatten(1).float(), chunk.flatten(1).float()).min(1)
         closer = distances < least
-        least[closer], nearest[closer] = distances[closer], chunk[places[closer]]
+        least[closer] = distances[closer]
+        nearest[closer] = chunk[places[closer]]
     scores: Any = [
         structural_similarity_index_measure(own.float(), other.float(), data_range=255, reduction="none")
         for own, other in zip(sampled.split(_CHUNK), nearest.split(_CHUNK), strict=True)

@@ -1,13 +1,14 @@
 """The paper's Figures 2 and 3: the frontier, and grids of samples."""
 
-from typing import Any
-
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
-_COLUMNS, _ROWS = 16, 2
+from ..files import Json
+
+_COLUMNS = 16
+_ROWS = 2
 BITS = "bits/dim under p"
 
 
@@ -19,7 +20,8 @@ def grids(samples: dict[str, Tensor]) -> Figure:
     """The first samples of each sampler. Those in the same place share their noise."""
     figure = Figure(figsize=(9, 1.45 * len(samples)), layout="constrained")
     for axes, (name, images) in zip(figure.subplots(len(samples), squeeze=False)[:, 0], samples.items(), strict=True):
-        height, width = images.shape[2] + 1, images.shape[3] + 1
+        height = images.shape[2] + 1
+        width = images.shape[3] + 1
         sheet = Image.new("RGB", (_COLUMNS * width, _ROWS * height), "white")
         for place, image in enumerate(images[: _COLUMNS * _ROWS]):
             sheet.paste(as_picture(image), (place % _COLUMNS * width, place // _COLUMNS * height))
@@ -29,7 +31,7 @@ def grids(samples: dict[str, Tensor]) -> Figure:
     return figure
 
 
-def frontier(figures: dict[str, Any], distance: str, baselines: list[str]) -> Figure:
+def frontier(figures: Json, distance: str, baselines: list[str]) -> Figure:
     """Likelihood against distance, with the better side up and to the right. `baselines` are joined by a line."""
     figure = Figure(figsize=(6.5, 4), layout="constrained")
     axes = figure.subplots()

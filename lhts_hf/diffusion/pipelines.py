@@ -12,11 +12,14 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError
 
+from ..files import Json
 from ..hub.card import CARD_NAME
+from ..lm.versions import check_version
 from .card import render_card
 
 FORMAT_VERSION = 1
-INDEX_NAME, RECORD_NAME = "model_index.json", "lhts.json"
+INDEX_NAME = "model_index.json"
+RECORD_NAME = "lhts.json"
 _SUPPORTED = {
     "variance_type": ("fixed_small", "fixed_small_log", "fixed_large"),
     "prediction_type": ("epsilon", "sample", "v_prediction"),
@@ -33,14 +36,14 @@ def _file(name: str, filename: str) -> Path | None:
         return None
 
 
-def _json(path: Path) -> dict[str, Any]:
+def _json(path: Path) -> Json:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError):
         raise ValueError(f"{path} is damaged. Save or download the model again.") from None
 
 
-def _load(name: str) -> tuple[Any, Any]:
+def _load(name: str) -> tuple[UNet2DModel, DDPMScheduler]:
     """The two parts, from subfolders, or from the top where the first DDPM repositories keep them."""
     try:
         index = _file(name, INDEX_NAME)
@@ -61,23 +64,25 @@ def _load(name: str) -> tuple[Any, Any]:
     return unet, DDPMScheduler.from_pretrained(name, subfolder="scheduler" if nested else None)
 
 
-def _settings(part: Any) -> dict[str, Any]:
+def _settings(part: UNet2DModel | DDPMScheduler) -> Json:
     return {key: value for key, value in part.config.items() if not key.startswith("_")}
 
 
-def ddpm_scheduler(scheduler: Any, **changes: Any) -> Any:
+def ddpm_scheduler(scheduler: DDPMScheduler, **kwargs: Any) -> DDPMScheduler:
     """A fresh scheduler. Given the whole config, diffusers would reset arguments that were passed by position."""
-    return DDPMScheduler.from_config(_settings(scheduler), **changes)
+    return DDPMScheduler.from_config(_settings(scheduler), **kwargs)
 
 
-def as_pipeline(model: Any) -> Any:
+def as_pipeline(model: DDPMPipeline | str | os.PathLike[str]) -> DDPMPipeline:
     """A checked `DDPMPipeline` in float32, from a name or a folder, or around the network of a loaded pipeline."""
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
         read_record(name)
         unet, scheduler = _load(name)
     elif set(getattr(model, "components", ())) == {"unet", "scheduler"} and hasattr(model.scheduler, "betas"):
-        name, unet, scheduler = model.name_or_path, model.unet, ddpm_scheduler(model.scheduler)
+        name = model.name_or_path
+        unet = model.unet
+        scheduler = ddpm_scheduler(model.scheduler)
     else:
         raise ValueError(f"`model` must be a DDPMPipeline or the name of one, not a {type(model).__name__}.")
     for key, allowed in _SUPPORTED.items():
@@ -88,31 +93,31 @@ def as_pipeline(model: Any) -> Any:
         raise ValueError("The network takes class labels, or has no `sample_size`. Give an unconditional model.")
     if config.in_channels not in (1, 3) or config.out_channels != config.in_channels:
         raise ValueError("The network must take and give 1 or 3 channels. Give a model of grey or RGB pixels.")
-    pipeline: Any = DDPMPipeline(unet.float(), scheduler)
+    pipeline = DDPMPipeline(unet.float(), scheduler)
     pipeline.register_to_config(_name_or_path=os.path.abspath(name) if name and os.path.isdir(name) else name)
     return pipeline
 
 
-def image_shape(pipeline: Any) -> tuple[int, int, int]:
+def image_shape(pipeline: DDPMPipeline) -> tuple[int, int, int]:
     size = pipeline.unet.config.sample_size
     height, width = (size, size) if isinstance(size, int) else size
     return pipeline.unet.config.in_channels, height, width
 
 
-def weights_hash(pipeline: Any) -> str:
+def weights_hash(pipeline: DDPMPipeline) -> str:
     digest = hashlib.sha256()
     for _, weight in sorted(pipeline.unet.state_dict().items()):
         digest.update(weight.cpu().contiguous().flatten().view(torch.uint8).numpy())
     return digest.hexdigest()[:32]
 
 
-def fingerprint(pipeline: Any) -> str:
+def fingerprint(pipeline: DDPMPipeline) -> str:
     """A hash of everything that an ELBO depends on. A new release of diffusers can change it."""
     parts = [weights_hash(pipeline), _settings(pipeline.unet), _settings(pipeline.scheduler)]
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
-def read_record(name: str) -> dict[str, Any] | None:
+def read_record(name: str) -> Json | None:
     """How a pipeline was trained. None if LHTS did not train it."""
     try:
         path = _file(name, RECORD_NAME)
@@ -123,12 +128,11 @@ def read_record(name: str) -> dict[str, Any] | None:
     record = _json(path)
     if not isinstance(record.get("format_version"), int):
         raise ValueError(f"{path} is damaged. Save or download the model again.")
-    if record["format_version"] > FORMAT_VERSION:
-        raise ValueError(f"{name} has format version {record['format_version']}, which is newer. Upgrade lhts_hf.")
+    check_version(record["format_version"], FORMAT_VERSION, name)
     return record
 
 
-def save_pipeline(pipeline: Any, folder: Path, record: dict[str, Any] | None) -> None:
+def save_pipeline(pipeline: DDPMPipeline, folder: Path, record: Json | None) -> None:
     """A stock pipeline, with its record and its card."""
     pipeline.save_pretrained(folder, safe_serialization=True)
     for path in (folder / INDEX_NAME, folder / "unet/config.json"):  # these would name a folder of this machine

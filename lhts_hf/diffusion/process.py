@@ -3,9 +3,8 @@
 Pixels lie in [-1, 1] on 256 levels. Timestep 0 is the decoder, and each later one is a KL between two Gaussians.
 """
 
-from typing import Any
-
 import torch
+from diffusers import DDPMScheduler
 from torch import Tensor
 from torch.special import log_ndtr
 
@@ -20,7 +19,7 @@ def as_levels(pixels: Tensor) -> Tensor:
     return ((pixels + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
 
 
-def predict(unet: Any, noisy: Tensor, timesteps: Tensor) -> Tensor:
+def predict(unet: torch.nn.Module, noisy: Tensor, timesteps: Tensor) -> Tensor:
     """The network's output in float32. Its convolutions are quicker with the channels last in memory."""
     return unet(noisy.contiguous(memory_format=torch.channels_last), timesteps).sample.float()
 
@@ -30,12 +29,15 @@ def level_log_probs(pixels: Tensor, mean: Tensor, std: float) -> Tensor:
     lower = ((pixels - _HALF_LEVEL - mean) / std).masked_fill(pixels < _HALF_LEVEL - 1, -torch.inf)
     upper = ((pixels + _HALF_LEVEL - mean) / std).masked_fill(pixels > 1 - _HALF_LEVEL, torch.inf)
     mirror = lower > 0  # the left tail keeps its digits
-    small, large = log_ndtr(torch.where(mirror, -upper, lower)), log_ndtr(torch.where(mirror, -lower, upper))
+    small = log_ndtr(torch.where(mirror, -upper, lower))
+    large = log_ndtr(torch.where(mirror, -lower, upper))
     return large + torch.log(-torch.expm1(small - large))
 
 
 class Process:
-    def __init__(self, scheduler: Any) -> None:
+    """A scheduler's noise levels, with the noising and the costs that follow from them."""
+
+    def __init__(self, scheduler: DDPMScheduler) -> None:
         self.config = scheduler.config
         betas = scheduler.betas.double().cpu()
         self.signal = (1 - betas).cumprod(0)  # the share of the image's variance that is left at each timestep
@@ -68,7 +70,9 @@ class Process:
 
     def term(self, pixels: Tensor, noisy: Tensor, output: Tensor, timestep: int) -> Tensor:
         """The part of a timestep's cost that depends on the network's `output`, for each image."""
-        pixels, noisy, guess = pixels.cpu().double(), noisy.cpu().double(), output.cpu().double()
+        pixels = pixels.cpu().double()
+        noisy = noisy.cpu().double()
+        guess = output.cpu().double()
         kept, added = self._mix(torch.tensor([timestep]), pixels)
         if self.config.prediction_type == "epsilon":
             guess = (noisy - added * guess) / kept

@@ -1,10 +1,10 @@
 """Ancestral sampling, with the paper's baseline: pseudo-temperature, which scales the noise of every step."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from diffusers import DDPMPipeline, DDPMScheduler
 from torch import Tensor
 
 from ..lm.network import evaluation_mode
@@ -13,13 +13,15 @@ from .process import as_levels, predict
 
 
 def sample_images(
-    pipeline: Any, indices: Sequence[int], seed: int, steps: int | None = None, pseudo_temperature: float = 1
+    pipeline: DDPMPipeline, indices: Sequence[int], seed: int, steps: int | None = None, pseudo_temperature: float = 1
 ) -> Tensor:
     """One uint8 image for each index. Its noise depends only on the seed and the index, so samplers can be paired.
 
     With fewer `steps` than the model has, each takes the posterior's variance, since the larger one leaves noise.
     """
-    unet, total, shape = pipeline.unet, len(pipeline.scheduler), image_shape(pipeline)
+    unet = pipeline.unet
+    total = len(pipeline.scheduler)
+    shape = image_shape(pipeline)
     fewer = {"variance_type": "fixed_small"} if (steps or total) < total else {}
     scheduler = ddpm_scheduler(pipeline.scheduler, **fewer)
     scheduler.set_timesteps(steps or total)
@@ -34,8 +36,9 @@ def sample_images(
     return as_levels(noisy).cpu()
 
 
-def _posterior_mean(scheduler: Any, timestep: Tensor, clean: Tensor, noisy: Tensor) -> Tensor:
+def _posterior_mean(scheduler: DDPMScheduler, timestep: Tensor, clean: Tensor, noisy: Tensor) -> Tensor:
     """The scheduler's step without its noise, which it does not return."""
     previous = scheduler.previous_timestep(timestep)
-    now, before = scheduler.alphas_cumprod[timestep], scheduler.alphas_cumprod[previous] if previous >= 0 else 1.0
+    now = scheduler.alphas_cumprod[timestep]
+    before = scheduler.alphas_cumprod[previous] if previous >= 0 else 1.0
     return (before**0.5 * (1 - now / before) * clean + (now / before) ** 0.5 * (1 - before) * noisy) / (1 - now)

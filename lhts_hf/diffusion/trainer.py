@@ -2,36 +2,44 @@
 
 import hashlib
 import math
-import shutil
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from diffusers import DDPMPipeline, UNet2DModel
 from diffusers.training_utils import EMAModel
 from torch import Tensor, nn
 from torch.utils.data import StackDataset, default_collate
 from transformers import TrainerCallback, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import TrainOutput
 
 from ..core.whole_samples import effective_share, sample_weights, warn_if_collapsed, weighted_sum
+from ..files import Json
 from ..hub.card import find_license
-from ..training.durable import DurableTrainer
+from ..training.durable import Inputs, check_arguments
+from ..training.hub_trainer import HubTrainer
 from .arguments import LHTSDiffusionTrainingArguments
 from .card import render_card
 from .elbo import ElboCache, image_key
-from .images import load_images
+from .images import ImageSource, load_images
 from .pipelines import INDEX_NAME, RECORD_NAME, as_pipeline, image_shape, save_pipeline, weights_hash
 from .process import Process, as_pixels, predict
 
 _SETTINGS = ("long_horizon_temperature", "log_weight_clip", "ema_decay", "elbo_timesteps")
 
 
+def _collate(rows: list[tuple[Tensor, int]]) -> Inputs:
+    return dict(zip(("image", "index"), default_collate(rows), strict=True))
+
+
 class _Denoiser(nn.Module):
     """The network, with the few methods that `Trainer` expects of a model."""
 
-    def __init__(self, unet: Any) -> None:
+    def __init__(self, unet: UNet2DModel) -> None:
         super().__init__()
         self.unet = unet
 
@@ -44,13 +52,14 @@ class _Denoiser(nn.Module):
 
 class _UpdateAverage(TrainerCallback):
     def __init__(self, average: EMAModel, model: nn.Module) -> None:
-        self.average, self.model = average, model
+        self.average = average
+        self.model = model
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self.average.step(self.model.parameters())
 
 
-class LHTSDiffusionTrainer(DurableTrainer):
+class LHTSDiffusionTrainer(HubTrainer):
     """Finetunes a DDPM toward p^(1/T), by weighting each image's denoising loss (Eq. 9 of the paper).
 
     The images stand in for samples of p, which is the model as it was. When training ends, `pipeline` holds the moving
@@ -65,29 +74,34 @@ class LHTSDiffusionTrainer(DurableTrainer):
     """
 
     loss_is_scaled_for_ga = True
+    _also_pushed = ("unet", "scheduler", RECORD_NAME, INDEX_NAME)
 
-    def __init__(self, model: Any, args: LHTSDiffusionTrainingArguments, train_dataset: Any, **kwargs: Any) -> None:
-        if not isinstance(args, LHTSDiffusionTrainingArguments):
-            raise ValueError(f"`args` must be an LHTSDiffusionTrainingArguments, not {type(args).__name__}.")
+    def __init__(
+        self,
+        model: DDPMPipeline | str | Path,
+        args: LHTSDiffusionTrainingArguments,
+        train_dataset: ImageSource,
+        **kwargs: Any,
+    ) -> None:
+        check_arguments(args, LHTSDiffusionTrainingArguments)
         for name in ("eval_dataset", "data_collator", "model_init", "compute_loss_func", "compute_metrics"):
             if kwargs.pop(name, None) is not None:
                 raise ValueError(f"Diffusion training does not support `{name}`. Remove it.")
-        if args.n_gpu > 1:
-            raise ValueError("DataParallel is not supported. Use `accelerate launch`, or make one GPU visible.")
         self.pipeline = as_pipeline(model)
-        self._process, self._base_hash = Process(self.pipeline.scheduler), weights_hash(self.pipeline)
-        self._base = self.pipeline.name_or_path
-        self._metadata: dict[str, Any] = find_license(self._base)
+        self._process = Process(self.pipeline.scheduler)
+        self._base_hash = weights_hash(self.pipeline)
+        self._metadata = find_license(self.pipeline.name_or_path)
         with args.main_process_first():
             self._images = load_images(train_dataset, image_shape(self.pipeline))
         self._keys = [image_key(image) for image in self._images]  # this also finds a damaged image at once
-        rows = StackDataset(image=self._images, index=range(len(self._images)))  # type: ignore[arg-type]
-        super().__init__(_Denoiser(self.pipeline.unet), args, default_collate, rows, **kwargs)
+        rows = StackDataset(self._images, range(len(self._images)))  # type: ignore[arg-type]
+        super().__init__(_Denoiser(self.pipeline.unet), args, _collate, rows, **kwargs)
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
             raise ValueError("Diffusion training does not support FSDP or DeepSpeed. Use DDP.")
-        self._signature_columns: Any = ["image", "index"]
         self._average = EMAModel(self.model.parameters(), decay=args.ema_decay)
-        self._elbos, self._weights, self._seen = torch.empty(0), torch.empty(0), 0
+        self._elbos = torch.empty(0)
+        self._weights = torch.empty(0)
+        self._seen = 0
         self.add_callback(_UpdateAverage(self._average, self.model))
 
     def _before_training(self) -> None:
@@ -105,12 +119,14 @@ class LHTSDiffusionTrainer(DurableTrainer):
         self._weights = weights / weights.mean()  # so that the loss has the same scale at every temperature
         warn_if_collapsed(effective_share(weights))
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         output = super().train(*args, **kwargs)
         self._average.copy_to(self.model.parameters())
         return output
 
-    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> tuple[list[Any], Any]:
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Inputs], num_batches: int, device: torch.device
+    ) -> tuple[list[Inputs], Tensor | None]:
         """The batches of one optimizer step, and the number of its images over all processes."""
         batches = list(islice(epoch_iterator, num_batches))
         count = self._sum_over_processes(torch.tensor([sum(len(batch["index"]) for batch in batches)]))[0]
@@ -124,12 +140,17 @@ class LHTSDiffusionTrainer(DurableTrainer):
         return timesteps, torch.from_numpy(np.stack([r.standard_normal(self._images.shape, np.float32) for r in rngs]))
 
     def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
+        self,
+        model: nn.Module,
+        inputs: Inputs,
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Tensor | tuple[Tensor, Inputs]:
         """Each image's mean squared error times its weight, over the number of images in the optimizer step."""
         if not len(self._weights):
             self._before_training()
-        pixels, indices = as_pixels(inputs["image"]), inputs["index"].cpu()
+        pixels = as_pixels(inputs["image"])
+        indices = inputs["index"].cpu()
         timesteps, noise = (drawn.to(pixels.device) for drawn in self._draw(indices.tolist()))
         output = model(self._process.add_noise(pixels, noise, timesteps), timesteps)
         errors = (output - self._process.target(pixels, noise, timesteps)).square().flatten(1).mean(1)
@@ -148,17 +169,22 @@ class LHTSDiffusionTrainer(DurableTrainer):
 
     # Saving. A checkpoint is a pipeline of the averaged weights, and its statistics hold the raw ones.
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> Json:
         """JSON has no infinity, so no clip is None."""
         return {name: None if math.isinf(value := getattr(self.args, name)) else value for name in _SETTINGS}
 
-    def _record(self) -> dict[str, Any]:
-        run: dict[str, Any] = {"images": len(self._images), "images_seen": self._seen, "steps": self.state.global_step}
+    def _record(self) -> Json:
+        run: Json = {"images": len(self._images), "images_seen": self._seen, "steps": self.state.global_step}
         run |= {"effective_share": effective_share(self._weights), "seconds": self._seconds_spent()}
         training = {**run, "hardware": self._hardware()} if self.state.global_step else None
-        return {"base_model": self._base, **self._settings(), "metadata": self._metadata, "training": training}
+        return {
+            "base_model": self.pipeline.name_or_path,
+            **self._settings(),
+            "metadata": self._metadata,
+            "training": training,
+        }
 
-    def _write_model(self, folder: Path, state_dict: Any) -> None:
+    def _write_model(self, folder: Path) -> None:
         if not self.args.should_save:  # `Trainer` calls this in every process
             return
         self._average.store(self.model.parameters())
@@ -168,17 +194,11 @@ class LHTSDiffusionTrainer(DurableTrainer):
         finally:
             self._average.restore(self.model.parameters())
 
-    def _render_card(self, metadata: dict[str, Any]) -> str:
+    def _render_card(self, metadata: Json) -> str:
         self._metadata |= metadata
         return render_card(self._record())
 
-    def _copy_for_push(self, checkpoint: Path) -> None:
-        for name in ("unet", "scheduler"):
-            shutil.copytree(checkpoint / name, checkpoint.parent / name, dirs_exist_ok=True)
-        for name in (RECORD_NAME, INDEX_NAME):
-            shutil.copy(checkpoint / name, checkpoint.parent)
-
-    def _run_record(self) -> dict[str, Any]:
+    def _run_record(self) -> Json:
         images = hashlib.sha256("".join(self._keys).encode()).hexdigest()
         settings = {**self._settings(), "model": self._base_hash, "train_dataset": images}
         return {"settings": settings, "images_seen": self._seen, "seconds": self._seconds_spent()}
@@ -187,13 +207,15 @@ class LHTSDiffusionTrainer(DurableTrainer):
         weights = {name: weight.contiguous() for name, weight in self.model.state_dict().items()}
         return {"elbos": self._elbos, **weights}
 
-    def _restore(self, folder: Path, record: dict[str, Any], statistics: dict[str, Tensor]) -> None:
+    def _restore(self, folder: Path, record: Json, statistics: dict[str, Tensor]) -> None:
         self._check_settings(folder, record["settings"], self._run_record()["settings"])
-        self._elbos, self._seen, self._seconds = statistics.pop("elbos"), record["images_seen"], record["seconds"]
+        self._elbos = statistics.pop("elbos")
+        self._seen = record["images_seen"]
+        self._seconds = record["seconds"]
         self.model.load_state_dict(statistics)
         averaged = [weight.detach().to(self.args.device) for weight in as_pipeline(folder).unet.parameters()]
         step = TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME)).global_step
         self._average.load_state_dict({"shadow_params": averaged, "optimization_step": step})
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """`_restore` has loaded the weights."""

@@ -1,10 +1,11 @@
 """A classifier's calibration temperature (Guo et al., 2017)."""
 
 import math
-from typing import Any
 
+import numpy as np
 import torch
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 from scipy.optimize import brentq
 from torch import Tensor
 
@@ -13,8 +14,9 @@ from ..options import check_whole, one_temperature
 _WIDEST = math.log(1e6)  # the search covers this factor on either side of the logits' own scale
 
 
-def _checked(logits: Any, labels: Any) -> tuple[Tensor, Tensor]:
-    logits, labels = torch.as_tensor(logits).detach().cpu().double(), torch.as_tensor(labels).cpu()
+def _checked(logits: ArrayLike, labels: ArrayLike) -> tuple[Tensor, Tensor]:
+    logits = torch.as_tensor(logits).detach().cpu().double()
+    labels = torch.as_tensor(labels).cpu()
     if logits.ndim == 1 or logits.shape[1:] == (1,):
         logits = torch.stack([torch.zeros(len(logits)).double(), logits.flatten()], 1)
     if logits.ndim != 2 or labels.shape != logits.shape[:1] or not len(labels):
@@ -30,10 +32,11 @@ def _checked(logits: Any, labels: Any) -> tuple[Tensor, Tensor]:
     return logits - logits.amax(1, keepdim=True), labels
 
 
-def fit_calibration_temperature(logits: Any, labels: Any) -> float:
+def fit_calibration_temperature(logits: ArrayLike, labels: ArrayLike) -> float:
     """The T at which softmax(logits / T) gives held-out labels the highest likelihood."""
     logits, labels = _checked(logits, labels)
-    finite, own = logits.nan_to_num(neginf=0), logits.gather(1, labels[:, None])[:, 0]
+    finite = logits.nan_to_num(neginf=0)
+    own = logits.gather(1, labels[:, None])[:, 0]
     if not own.any():
         raise ValueError(
             "Every example is classified correctly, so the likelihood rises without end as T falls. Fit on held-out "
@@ -52,7 +55,13 @@ def fit_calibration_temperature(logits: Any, labels: Any) -> float:
     return math.exp(brentq(slope, low, high))
 
 
-def reliability_plot(logits: Any, labels: Any, temperature: float, bins: int = 10) -> Figure:
+def calibration_error(confidences: np.ndarray, correct: np.ndarray, bins: int = 10) -> float:
+    """The expected calibration error, over bins that hold equally many examples."""
+    gaps = (correct - confidences)[np.argsort(confidences, kind="stable")]
+    return float(sum(abs(part.sum()) for part in np.array_split(gaps, bins)) / len(gaps))
+
+
+def reliability_plot(logits: ArrayLike, labels: ArrayLike, temperature: float, bins: int = 10) -> Figure:
     """Accuracy against confidence, before and after dividing by T, in bins that hold equally many examples."""
     logits, labels = _checked(logits, labels)
     check_whole("bins", bins, 1)
@@ -63,7 +72,7 @@ def reliability_plot(logits: Any, labels: Any, temperature: float, bins: int = 1
         confidence, predicted = (logits / value).softmax(1).max(1)
         rows = torch.stack([confidence, (predicted == labels).double()], 1)[confidence.argsort(stable=True)]
         groups = rows.tensor_split(min(bins, len(rows)))
-        error = sum(abs(float(group.sum(0).diff())) for group in groups) / len(rows)
+        error = calibration_error(rows[:, 0].numpy(), rows[:, 1].numpy(), bins)
         points = torch.stack([group.mean(0) for group in groups])
         axes.plot(*points.T, "o-", color=color, label=f"T = {value:.3g}, calibration error {error:.3f}")
     axes.set(xlabel="confidence", ylabel="accuracy", xlim=(0, 1.02), ylim=(0, 1.02))

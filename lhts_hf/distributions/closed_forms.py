@@ -1,7 +1,7 @@
 """p^(1/T) for the families that are closed under powers."""
 
+from collections.abc import Sequence
 from functools import singledispatch
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ class InformationNormal(MultivariateNormal):
         mean = torch.cholesky_solve(information[..., None], torch.linalg.cholesky(precision_matrix))
         super().__init__(mean[..., 0], precision_matrix=precision_matrix, validate_args=validate_args)
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "InformationNormal":
+    def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "InformationNormal":
         information = self.information.expand(*batch_shape, *self.event_shape)
         return InformationNormal(information, self.precision_matrix, self._validate_args)
 
@@ -36,7 +36,7 @@ def _exact_logs(probs: Tensor) -> Tensor:
     return probs.masked_fill(probs == 0, 1).log().masked_fill(probs == 0, -torch.inf)
 
 
-def _log_masses(p: Any) -> Tensor:
+def _log_masses(p: Categorical | Bernoulli) -> Tensor:
     """The log probability of each outcome of a Categorical or a Bernoulli, along the last axis."""
     from_probs = p._param is p.__dict__.get("probs")
     if isinstance(p, Categorical):
@@ -58,7 +58,7 @@ def _concentration(p: Distribution, concentration: Tensor, temperature: Tensor) 
 
 
 @singledispatch
-def _temper(p: Any, temperature: Tensor) -> Any:
+def _temper(p: Distribution, temperature: Tensor) -> Distribution:
     raise TypeError(
         f"{type(p).__name__} has no closed form here. Normal, MultivariateNormal, Categorical, Bernoulli, Beta, "
         "Dirichlet and Gamma do, and Independent around them. For any other, use `fit_tempered`."
@@ -124,7 +124,7 @@ def _parameter(p: Distribution) -> Tensor:
     return parts[0] if isinstance(parts[0], Tensor) else _parameter(parts[0])
 
 
-def _as_temperature(p: Any, temperature: Any) -> Tensor:
+def _as_temperature(p: Distribution, temperature: float | Tensor) -> Tensor:
     """A tensor like p's parameters, which broadcasts against its batch shape."""
     if not isinstance(p, Distribution):
         raise TypeError(f"Give a torch.distributions.Distribution, not a {type(p).__name__}.")
@@ -142,14 +142,15 @@ def _as_temperature(p: Any, temperature: Any) -> Tensor:
     return values
 
 
-def temper(distribution: Distribution, temperature: float | Tensor) -> Any:
+def temper(distribution: Distribution, temperature: float | Tensor) -> Distribution:
     """The distribution proportional to p^(1/T), in the same family. It is differentiable, in T too."""
     return _temper(distribution, _as_temperature(distribution, temperature))
 
 
 def log_normalizer(distribution: Distribution, temperature: float | Tensor) -> Tensor:
     """log Z, where Z is the integral of p^(1/T). The tempered log density is log p / T - log Z."""
-    p, values = distribution, _as_temperature(distribution, temperature)
+    p = distribution
+    values = _as_temperature(distribution, temperature)
     if isinstance(p, Independent):
         dims = p.reinterpreted_batch_ndims
         each = log_normalizer(p.base_dist, values.view((*values.shape, *[1] * dims)))

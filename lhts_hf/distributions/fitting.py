@@ -11,13 +11,15 @@ from ..core.statistics import RunningMean
 from ..core.whole_samples import effective_share, sample_weights, warn_if_collapsed, weighted_sum
 from ..options import check_whole, one_temperature
 
+Density = Any  # whatever has `log_prob` or `elbo`, or returns such a thing when called
 
-def _density(model: Any) -> Any:
+
+def _density(model: Density) -> Density:
     """The model, or what it returns when called, as a module that builds a distribution does."""
     return model() if callable(model) and not (hasattr(model, "log_prob") or hasattr(model, "elbo")) else model
 
 
-def _log_probs(density: Any, samples: Tensor, name: str) -> Tensor:
+def _log_probs(density: Density, samples: Tensor, name: str) -> Tensor:
     score = getattr(density, "log_prob", None) or getattr(density, "elbo", None)
     if score is None:
         raise TypeError(f"`{name}` needs a method `log_prob` or `elbo`, or must return something with one when called.")
@@ -32,7 +34,7 @@ def _log_probs(density: Any, samples: Tensor, name: str) -> Tensor:
 
 def fit_tempered(
     model: nn.Module,
-    reference: Any = None,
+    reference: Density = None,
     *,
     temperature: float,
     steps: int = 1000,
@@ -66,7 +68,9 @@ def fit_tempered(
 
     optimizer = torch.optim.Adam(trained, learning_rate)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
-    baseline, group, shares = RunningMean(1), torch.zeros(batch_size, dtype=torch.long), []
+    baseline = RunningMean(1)
+    group = torch.zeros(batch_size, dtype=torch.long)
+    shares = []
     for step in trange(steps, desc="Fitting", disable=None):
         with torch.no_grad():
             samples = reference.sample((batch_size,))

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.distributions import Distribution, kl_divergence
 
 from ..options import check_whole, one_temperature
 
-LogDensity = Callable[[Any], Tensor]
+LogDensity = Callable[[Tensor], Tensor]
 
 
-def weighted_log_likelihood(log_likelihoods: Tensor, weights: Any) -> Tensor:
+def weighted_log_likelihood(log_likelihoods: Tensor, weights: ArrayLike) -> Tensor:
     """The sum over the last axis of weight times log-likelihood. Weight 2 counts a datum twice, and 0 drops it."""
     weights = torch.as_tensor(weights, dtype=log_likelihoods.dtype, device=log_likelihoods.device)
     if weights.ndim and weights.shape != log_likelihoods.shape[-weights.ndim :]:
@@ -29,7 +29,7 @@ def weighted_log_likelihood(log_likelihoods: Tensor, weights: Any) -> Tensor:
 def _posterior(log_likelihood: LogDensity, prior: Distribution, data_power: float, prior_power: float) -> LogDensity:
     shape = prior.batch_shape + prior.event_shape
 
-    def log_density(parameters: Any) -> Tensor:
+    def log_density(parameters: ArrayLike) -> Tensor:
         parameters = torch.as_tensor(parameters)
         if parameters.shape != shape:
             raise ValueError(

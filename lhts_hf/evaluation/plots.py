@@ -17,8 +17,8 @@ def _plot_points(axes: Axes, points: list[Json], x: str, y: str, key: str, **sty
     if not points:
         return
     xs, ys = ([point[name]["value"] for point in points] for name in (x, y))
-    errors = [[point[name]["high"] - point[name]["value"] for point in points] for name in (y, x)]
-    bars = axes.errorbar(xs, ys, *errors, elinewidth=0.7, markersize=6, **style)
+    x_errors, y_errors = ([point[name]["high"] - point[name]["value"] for point in points] for name in (x, y))
+    bars = axes.errorbar(xs, ys, y_errors, x_errors, elinewidth=0.7, markersize=6, **style)
     for lines in bars.lines[2]:
         lines.set_alpha(0.35)
     for point, place in zip(points, zip(xs, ys, strict=True), strict=True):

@@ -58,10 +58,14 @@ def show(estimate: Mapping[str, Any] | None, digits: int = 2) -> str:
     return f"{estimate['value']:.{digits}f} ± {estimate['high'] - estimate['value']:.{digits}f}"
 
 
+def hub_id(name: str | None) -> str | None:
+    """`name`, unless it is a folder of this machine."""
+    return name if name and not os.path.isabs(name) else None
+
+
 def hub_base(config: LHTSConfig) -> str | None:
-    """The base model's id, unless it is a local folder or has no name."""
-    name = config.base_model_name_or_path
-    return name if name and not os.path.isabs(name) else (config.card or {}).get("base_model")
+    """The id of the base model on the Hub, if it has one."""
+    return hub_id(config.base_model_name_or_path) or (config.card or {}).get("base_model")
 
 
 def fill_card(metadata: Json, **sections: object) -> str:

@@ -27,6 +27,8 @@ def staged(folder: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(folder)
     with writing_into(target, last=_CONFIGS) as scratch:
         yield scratch
+        if not holds_model(scratch):  # nothing was saved, so nothing goes
+            return
         if is_own_writing(target / CARD_NAME):
             (scratch / CARD_NAME).unlink(missing_ok=True)
         if holds_model(target):

@@ -1,5 +1,7 @@
 """Finding a model's own tokenizer, and telling it from another."""
 
+from typing import cast
+
 from transformers import AutoTokenizer
 from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.utils import cached_file
@@ -24,11 +26,11 @@ def own_tokenizer(model: LHTSPreTrainedModel) -> Tokenizer | None:
     return find_tokenizer(checkpoint, (model.config.base_model_name_or_path, model.config.base_model_revision))
 
 
-def check_tokenizer(tokenizer: Tokenizer | None, expected: Tokenizer | None) -> None:
+def check_tokenizer(tokenizer: object, expected: Tokenizer | None) -> None:
     """Refuse a tokenizer that gives other meanings to the ids of `expected`. Added tokens are fine."""
     if tokenizer is None or expected is None:
         return
-    given = tokenizer.get_vocab()
+    given = cast(Tokenizer, tokenizer).get_vocab()
     for token, index in expected.get_vocab().items():
         if given.get(token) != index and token not in expected.added_tokens_encoder:
             raise ValueError(

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..lm.versions import check_version
+
 FORMAT_VERSION = 1
 POOL_NAME = "quark_pool.json"
 
@@ -37,8 +39,9 @@ class Pool:
     def load(cls, folder: Path) -> "Pool":
         try:
             saved = json.loads((folder / POOL_NAME).read_bytes())
-            if saved["format_version"] <= FORMAT_VERSION:
-                return cls([Sample(*sample) for sample in saved["samples"]])
+            version = int(saved["format_version"])
+            pool = cls([Sample(*sample) for sample in saved["samples"]] if version <= FORMAT_VERSION else [])
         except (OSError, ValueError, KeyError, TypeError):
             raise ValueError(f"{folder / POOL_NAME} is missing or damaged. Resume from another checkpoint.") from None
-        raise ValueError(f"{folder / POOL_NAME} has a newer format version. Upgrade lhts_hf.")
+        check_version(version, FORMAT_VERSION, folder / POOL_NAME)
+        return pool

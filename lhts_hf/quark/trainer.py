@@ -2,6 +2,8 @@
 
 import copy
 import os
+from collections import deque
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -9,24 +11,27 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.utils import gather_object
-from transformers import Trainer, set_seed
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase, Trainer, set_seed
 
 from ..data.preparing import as_dataset, tokenize_dataset
 from ..hub.prefix_token import with_prefix_token
 from ..hub.staging import staged
 from ..hub.tokenizers_by_name import own_tokenizer
-from ..lm.base_models import load_causal_lm
+from ..lm.base_models import ModelOrName, load_causal_lm
 from ..lm.prefix import check_context
 from ..model import LHTSForCausalLM
 from ..training.batches import row_uniforms
 from ..training.checkpoint_files import list_checkpoints
 from ..training.data_setup import row_tokenizer
+from ..training.durable import Inputs, check_arguments
 from ..training.model_setup import disable_dropout, fuse_activations
 from .arguments import QuarkTrainingArguments
 from .network import ControlledModel
 from .pool import Pool
 
-_EXPLORING, _LEARNING = 0, 1  # separate streams of random numbers
+_EXPLORING = 0
+_LEARNING = 1  # separate streams of random numbers
 
 
 class QuarkTrainer(Trainer):
@@ -47,26 +52,24 @@ class QuarkTrainer(Trainer):
 
     def __init__(
         self,
-        model: Any,
+        model: ModelOrName,
         args: QuarkTrainingArguments,
-        train_dataset: Any = None,
-        processing_class: Any = None,
-        **rest: Any,
+        train_dataset: object = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        **kwargs: Any,
     ) -> None:
-        if not isinstance(args, QuarkTrainingArguments) or args.n_gpu > 1 or args.push_to_hub:
-            raise ValueError(
-                "`args` must be a QuarkTrainingArguments, without DataParallel or `push_to_hub`. Use `accelerate "
-                "launch` for several GPUs, and `lhts publish` on the result."
-            )
+        check_arguments(args, QuarkTrainingArguments)
+        if args.push_to_hub:
+            raise ValueError("QuarkTrainer does not support `push_to_hub`. Use `lhts publish` on the result.")
         wrapped = LHTSForCausalLM.from_base(model)
-        network, start, limit = (
-            wrapped.reference().network,
-            wrapped.config.start_token_id,
-            wrapped.config.context_length,
-        )
+        network = wrapped.reference().network
+        start = wrapped.config.start_token_id
+        limit = wrapped.config.context_length
         check_context(args.max_new_tokens + 1, limit, "Lower `max_new_tokens`.")
         tokenizer = processing_class or own_tokenizer(wrapped)
-        self._prompts, self._ends, self._pool = None, wrapped.end_token_ids, Pool()
+        self._prompts = None
+        self._ends = wrapped.end_token_ids
+        self._pool = Pool()
         if train_dataset is not None:
             sizes = {"max_length": (limit or 2**31) - args.max_new_tokens, "prompt_length": args.prompt_length}
             self._prompts = tokenize_dataset(
@@ -83,10 +86,11 @@ class QuarkTrainer(Trainer):
         self._tokenizer = tokenizer and with_prefix_token(tokenizer, start, controlled.best, names)
         rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         # The data loader only counts rows: they are drawn from the pool.
-        super().__init__(controlled, args, len, range(rows * args.exploration_steps), **rest)  # type: ignore[arg-type]
+        super().__init__(controlled, args, len, range(rows * args.exploration_steps), **kwargs)  # type: ignore[arg-type]
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        resume, folder = resume_from_checkpoint or self.args.resume_from_checkpoint, Path(self.args.output_dir)
+        resume = resume_from_checkpoint or self.args.resume_from_checkpoint
+        folder = Path(self.args.output_dir)
         if not resume and (list_checkpoints(folder) or (folder / "config.json").exists()):
             raise FileExistsError(
                 f"{folder} holds a run. Set `resume_from_checkpoint`, or choose another `output_dir`."
@@ -94,7 +98,8 @@ class QuarkTrainer(Trainer):
         return super().train(resume, *args, **kwargs)
 
     def _explore(self, step: int) -> None:
-        args, key = self.args, (self.args.seed, _EXPLORING, step)
+        args = self.args
+        key = (self.args.seed, _EXPLORING, step)
         uniforms = row_uniforms(key, 0, args.exploration_samples, 1 + args.max_new_tokens)
         found = []
         for index, part in enumerate(uniforms.split(args.exploration_batch_size)):
@@ -107,28 +112,34 @@ class QuarkTrainer(Trainer):
         self._pool.samples += new
         self.log({"reward": float(np.mean([sample.reward for sample in new])), "pool_size": len(self._pool.samples)})
 
-    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> tuple[list[Any], Any]:
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Inputs], num_batches: int, device: torch.device
+    ) -> tuple[list[Inputs], Tensor | None]:
         """Add to the pool if that is due, and draw one optimizer step's rows from it."""
-        args, step = self.args, self.state.global_step
+        args = self.args
+        step = self.state.global_step
         if not (batches := len(list(islice(epoch_iterator, num_batches)))):
             return [], None
         if step % args.exploration_steps == 0:
             self._explore(step)
-        size, rng = args.train_batch_size, np.random.default_rng([args.seed, _LEARNING, step])
+        size = args.train_batch_size
+        rng = np.random.default_rng([args.seed, _LEARNING, step])
         drawn = self._pool.draw(size * batches * args.world_size, args.num_quantiles, rng)
         own = drawn[args.process_index :: args.world_size]
         count = torch.tensor(sum(len(sample.tokens) for _, sample in drawn))
-        return [{"drawn": own[begin : begin + size]} for begin in range(0, len(own), size)], count
-
-    def _prepare_inputs(self, inputs: Any) -> Any:
-        return inputs
+        # `Trainer` would rebuild the samples in a list, as it looks for tensors to move.
+        return [{"drawn": deque(own[begin : begin + size])} for begin in range(0, len(own), size)], count
 
     def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        return model(inputs["drawn"], self.args.kl_beta) * self.args.world_size / float(num_items_in_batch)
+        self,
+        model: nn.Module,
+        inputs: Inputs,
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Tensor:
+        return model(list(inputs["drawn"]), self.args.kl_beta) * self.args.world_size / float(num_items_in_batch or 1)
 
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if self.args.should_save:
             with staged(output_dir or self.args.output_dir) as folder:
                 self.model.model.save_pretrained(folder)
@@ -140,6 +151,6 @@ class QuarkTrainer(Trainer):
         if self.args.should_save:
             self._pool.save(Path(output_dir))
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         self._pool = Pool.load(Path(resume_from_checkpoint))
         self.model.model.load_state_dict(load_causal_lm(os.fspath(resume_from_checkpoint))[0].state_dict())

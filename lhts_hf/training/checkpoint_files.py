@@ -5,9 +5,11 @@ import os
 import re
 import zlib
 from pathlib import Path
-from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME
+
+from ..files import Json
+from ..lm.versions import check_version
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "lhts_state.json"
@@ -28,7 +30,7 @@ def _checksum(path: Path) -> str:
     return f"{value:08x}"
 
 
-def seal(folder: Path, record: dict[str, Any]) -> None:
+def seal(folder: Path, record: Json) -> None:
     """Write `record` with a checksum of each file, and flush everything to the disk."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     # The Trainer's own state is rewritten when one step is saved twice, so it is checked by parsing.
@@ -40,7 +42,7 @@ def seal(folder: Path, record: dict[str, Any]) -> None:
             os.fsync(file.fileno())
 
 
-def read_sealed(folder: Path) -> dict[str, Any]:
+def read_sealed(folder: Path) -> Json:
     """The record of a checkpoint, once every file in it is found unchanged."""
     if not folder.is_dir():
         raise FileNotFoundError(f"There is no checkpoint folder {folder}. Check `resume_from_checkpoint`.")
@@ -60,11 +62,7 @@ def read_sealed(folder: Path) -> dict[str, Any]:
     manifest = documents[MANIFEST_NAME]
     if not isinstance(manifest, dict) or not isinstance(manifest.get("format_version"), int):
         raise unusable(f"{MANIFEST_NAME} is damaged")
-    if manifest["format_version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"The trainer state in {folder} has format version {manifest['format_version']}, and this lhts_hf reads "
-            f"up to {FORMAT_VERSION}. Upgrade lhts_hf."
-        )
+    check_version(manifest["format_version"], FORMAT_VERSION, f"The trainer state in {folder}")
     if STATISTICS_NAME not in manifest["files"]:
         raise unusable("it was saved with `save_only_model`, so it has no optimizer or baselines")
     for name, expected in manifest["files"].items():

@@ -1,39 +1,45 @@
 """A Trainer that loses nothing: whole checkpoints, checked resumes, no silent overwrites, a save on Ctrl-C."""
 
-import logging
 import os
 import shutil
-import signal
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from torch.utils.data import Sampler
+from torch.utils.data import Dataset, Sampler
+from transformers import Trainer, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_pt_utils import LengthGroupedSampler
-from transformers.trainer_utils import rotate_checkpoints
+from transformers.trainer_utils import TrainOutput, rotate_checkpoints
 
-from ..files import explaining_write_errors
+from ..files import SCRATCH_PREFIX, Json, explaining_write_errors
 from ..hub.staging import holds_model, staged
 from .checkpoint_files import STATISTICS_NAME, list_checkpoints, read_sealed, seal
-from .hub_trainer import HubTrainer
+from .interrupts import SaveOnSignal
 
-logger = logging.getLogger(__name__)
+Inputs = dict[str, Any]  # one batch, as `Trainer` hands it around
+_STAGING = f"{SCRATCH_PREFIX}checkpoint"
 
-_STAGING = "_saving-checkpoint"  # pushes to the Hub leave out names that begin with an underscore
+
+def check_arguments(args: TrainingArguments, kind: type[TrainingArguments]) -> None:
+    """Refuse what none of our trainers can run, before the model is touched."""
+    if not isinstance(args, kind):
+        raise ValueError(f"`args` must be of the class {kind.__name__}, not {type(args).__name__}.")
+    if args.n_gpu > 1:
+        raise ValueError("DataParallel is not supported. Use `accelerate launch`, or make one GPU visible.")
 
 
 class _SeededByEpoch(Sampler):
     """Grouping by length shuffles with torch's global generator, which a resumed run would find in another state."""
 
     def __init__(self, grouped: LengthGroupedSampler, seed: int) -> None:
-        self.grouped, self.seed, self.epoch = grouped, seed, 0
+        self.grouped = grouped
+        self.seed = seed
+        self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -46,42 +52,52 @@ class _SeededByEpoch(Sampler):
         return iter(self.grouped)
 
 
-class DurableTrainer(HubTrainer):
+class DurableTrainer(Trainer):
     """Subclasses say what else a checkpoint holds, in `_run_record`, `_statistics` and `_restore`."""
 
-    _staging: Path | None = None
-    _signal: int | None = None
+    args: Any
+    model: Any
+    _staging: Path | None = None  # where a checkpoint is being written
     _own_folders: frozenset[Path] = frozenset()
     _seconds = 0.0  # spent on training before the call of `train` that is under way, over all resumes
     _clock: float | None = None
 
-    def _run_record(self) -> dict[str, Any]:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._signals = SaveOnSignal(self._sum_over_processes, self.accelerator.num_processes)
+        self.add_callback(self._signals)
+
+    def _run_record(self) -> Json:
         raise NotImplementedError
 
     def _statistics(self) -> dict[str, Tensor]:
         raise NotImplementedError
 
-    def _restore(self, folder: Path, record: dict[str, Any], statistics: dict[str, Tensor]) -> None:
+    def _restore(self, folder: Path, record: Json, statistics: dict[str, Tensor]) -> None:
         raise NotImplementedError
 
     def _before_training(self) -> None:
         """Long work that should wait until the output folder and the checkpoint are found in order."""
 
-    def _write_model(self, folder: Path, state_dict: Any) -> None:
-        super()._save(str(folder), state_dict)
+    def _write_model(self, folder: Path) -> None:
+        super().save_model(str(folder), _internal_call=True)
+
+    def _push_checkpoint(self, checkpoint: Path) -> None:
+        self._push_from_checkpoint(str(checkpoint))
 
     def _seconds_spent(self) -> float:
         return self._seconds + (0 if self._clock is None else time.perf_counter() - self._clock)
 
     def _hardware(self) -> str:
-        device, processes = self.args.device, self.args.world_size
+        device = self.args.device
+        processes = self.args.world_size
         if device.type == "cpu":
             threads = processes * torch.get_num_threads()
             return f"{threads} CPU thread{'s' * (threads > 1)}"
         return f"{processes} x {torch.cuda.get_device_name(device) if device.type == 'cuda' else device.type}"
 
     @staticmethod
-    def _check_settings(folder: Path, saved: dict[str, Any], own: dict[str, Any]) -> None:
+    def _check_settings(folder: Path, saved: Json, own: Json) -> None:
         for name, value in saved.items():
             if own.get(name) != value:
                 raise ValueError(
@@ -94,7 +110,7 @@ class DurableTrainer(HubTrainer):
             return tensor.clone()
         return self.accelerator.reduce(tensor.to(self.args.device), "sum").to(tensor.device)
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train. `resume_from_checkpoint` is a folder, or True for the last one in `output_dir`."""
         if resume_from_checkpoint is None:
             resume_from_checkpoint = self.args.resume_from_checkpoint
@@ -102,15 +118,17 @@ class DurableTrainer(HubTrainer):
         self._clock = time.perf_counter()
         try:
             self._before_training()
-            with self._deferring_signals():
+            with self._signals.listening():
                 return super().train(str(checkpoint) if checkpoint else None, *args, **kwargs)
         finally:
-            self._seconds, self._clock = self._seconds_spent(), None
+            self._seconds = self._seconds_spent()
+            self._clock = None
 
-    def _claim_output_dir(self, resume: Any) -> Path | None:
+    def _claim_output_dir(self, resume: str | Path | bool | None) -> Path | None:
         """Check the checkpoint to resume from, and that the run will replace nothing unasked."""
         output_dir = Path(self.args.output_dir).resolve()
-        existing, checkpoint = list_checkpoints(output_dir), None
+        existing = list_checkpoints(output_dir)
+        checkpoint = None
         if resume is True and not existing:
             raise FileNotFoundError(f"There is no checkpoint in {output_dir} to resume from. Start without resuming.")
         if resume:
@@ -128,7 +146,7 @@ class DurableTrainer(HubTrainer):
                 self._refuse_to_replace(output_dir)
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
-            for path in [*in_the_way, *output_dir.glob("_saving-*")]:
+            for path in [*in_the_way, *output_dir.glob(f"{SCRATCH_PREFIX}*")]:
                 shutil.rmtree(path)
         self._own_folders |= {output_dir}
         return checkpoint
@@ -139,50 +157,25 @@ class DurableTrainer(HubTrainer):
                 f"{folder} already holds a model. Choose another folder, or set `overwrite_output_dir`."
             )
 
-    @contextmanager
-    def _deferring_signals(self) -> Iterator[None]:
-        """Note Ctrl-C and SIGTERM, to act on them at the end of the step. A second Ctrl-C stops at once."""
-
-        def note(number: int, frame: Any) -> None:
-            # Launchers pass on the terminal's signal, so with several processes one key press arrives twice.
-            if self._signal == number == signal.SIGINT and self.accelerator.num_processes == 1:
-                raise KeyboardInterrupt
-            self._signal = number
-            os.write(2, b"\nInterrupted. Finishing this step and saving a checkpoint.\n")
-
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        self._signal = None
-        previous = {number: signal.signal(number, note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        received = torch.tensor([self._signal == signal.SIGINT, self._signal == signal.SIGTERM]).long()
-        interrupted, terminated = self._sum_over_processes(received).tolist()
-        super()._maybe_log_save_evaluate(*args, **kwargs)
-        if interrupted or terminated:
-            self._save_checkpoint(self.model_wrapped, None)
-            logger.warning("Saved step %d. Continue with `resume_from_checkpoint=True`.", self.state.global_step)
-            raise KeyboardInterrupt if interrupted else SystemExit(128 + signal.SIGTERM)
-
-    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+    def _get_train_sampler(self, train_dataset: Dataset | None = None) -> Sampler | None:
         sampler = super()._get_train_sampler(train_dataset)
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         return _SeededByEpoch(sampler, seed) if isinstance(sampler, LengthGroupedSampler) else sampler
 
-    def _get_output_dir(self, trial: Any) -> str:
+    def _get_output_dir(self, trial: object) -> str:
         return str(self._staging) if self._staging else super()._get_output_dir(trial)
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: torch.nn.Module, trial: object) -> None:
         """Write the checkpoint in another folder and rename it, so that a checkpoint-N folder is always whole."""
         self._check_finite_weights()
-        run_dir, name = Path(self._get_output_dir(trial)), f"checkpoint-{self.state.global_step}"
-        written, final = run_dir / _STAGING / name, run_dir / name
-        push, best = self.args.push_to_hub, self.state.best_model_checkpoint
-        self._staging, self.args.push_to_hub = written.parent, False
+        run_dir = Path(self._get_output_dir(trial))
+        name = f"checkpoint-{self.state.global_step}"
+        written = run_dir / _STAGING / name
+        final = run_dir / name
+        push = self.args.push_to_hub
+        best = self.state.best_model_checkpoint
+        self._staging = written.parent
+        self.args.push_to_hub = False
         try:
             with explaining_write_errors(final):
                 written.mkdir(parents=True, exist_ok=True)
@@ -194,7 +187,9 @@ class DurableTrainer(HubTrainer):
                 if self.args.should_save:
                     self._publish_checkpoint(written, final)
         finally:
-            self._staging, self.args.push_to_hub, self.state.best_model_checkpoint = None, push, best
+            self._staging = None
+            self.args.push_to_hub = push
+            self.state.best_model_checkpoint = best
             if self.args.should_save:
                 shutil.rmtree(written.parent, ignore_errors=True)
         self.accelerator.wait_for_everyone()
@@ -222,12 +217,16 @@ class DurableTrainer(HubTrainer):
                 "the last checkpoint."
             )
 
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save the model. A failure leaves the folder as it was, and another's model is replaced only on request."""
         folder = Path(output_dir or self.args.output_dir).resolve()
         if self._staging or not self.args.should_save:
-            return self._write_model(folder, state_dict)
-        if not self.args.overwrite_output_dir:
-            self._refuse_to_replace(folder)
-        with staged(folder) as temporary:
-            self._write_model(temporary, state_dict)
-        self._own_folders |= {folder}
+            self._write_model(folder)
+        else:
+            if not self.args.overwrite_output_dir:
+                self._refuse_to_replace(folder)
+            with staged(folder) as temporary:
+                self._write_model(temporary)
+            self._own_folders |= {folder}
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)

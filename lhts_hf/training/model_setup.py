@@ -2,23 +2,22 @@
 
 import copy
 import os
-from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel
 from torch import nn
 from transformers.activations import NewGELUActivation
 
 from ..hub.card import find_license
 from ..lm.adapter import adapter_settings, inject_adapter
-from ..lm.base_models import as_plain_model, load_base, load_causal_lm, pin_base
-from ..lm.network import check_separable
+from ..lm.base_models import ModelOrName, as_plain_model, load_base, load_causal_lm, pin_base
+from ..lm.network import Network, check_separable
 from ..model import LHTSForCausalLM, load_model
 
 DEFAULT_LOOKAHEAD_RANK = 64
 
 
-def as_lhts_model(model: Any) -> LHTSForCausalLM:
+def as_lhts_model(model: ModelOrName) -> LHTSForCausalLM:
     """The model to train, from an LHTS model, a stock one, or a name of either."""
     model = getattr(model, "_orig_mod", model)
     if isinstance(model, PeftModel):
@@ -36,20 +35,23 @@ def as_lhts_model(model: Any) -> LHTSForCausalLM:
     return LHTSForCausalLM.from_base(model)
 
 
-def prepare_model(model: LHTSForCausalLM, ref_model: Any, peft_config: Any, lookahead_rank: int | None) -> None:
+def prepare_model(
+    model: LHTSForCausalLM, ref_model: ModelOrName | None, peft_config: LoraConfig | None, lookahead_rank: int | None
+) -> None:
     """Fix which model p is, and add what is to be trained."""
-    config, language_model = model.config, model.language_model
-    started = config.adapter is not None or config.base_finetuned
+    config = model.config
+    language_model = model.language_model
+    started = config.kind != "untrained"
     if getattr(language_model, "is_quantized", False):
         raise ValueError("A quantized base model cannot be trained here. Load it in bf16 or float32.")
-    if ref_model is not None and (peft_config is not None or config.adapter is not None):
+    if ref_model is not None and (peft_config is not None or config.kind == "adapter"):
         raise ValueError("With LoRA the reference is the model with its adapter off. Remove `ref_model`.")
     settings = None if peft_config is None else adapter_settings(peft_config)
     if started and settings is not None and settings != config.adapter:
         raise ValueError("This model is already set up for training in another way. Remove `peft_config`.")
     if started and lookahead_rank not in (None, config.lookahead_rank):
         raise ValueError(f"This model already has `lookahead_rank={config.lookahead_rank}`. Remove the option.")
-    if settings is None and config.adapter is None and language_model.dtype == torch.float16:
+    if settings is None and config.kind != "adapter" and language_model.dtype == torch.float16:
         raise ValueError("float16 weights cannot be trained. Load the model in float32 and set `fp16=True`.")
     if started:
         if ref_model is not None:
@@ -68,8 +70,11 @@ def prepare_model(model: LHTSForCausalLM, ref_model: Any, peft_config: Any, look
         if isinstance(ref_model, str | os.PathLike):
             reference, config.base_model_name_or_path, config.base_model_revision = load_causal_lm(os.fspath(ref_model))
         elif ref_model is not None:
-            reference = as_plain_model(ref_model.language_model if _is_untrained_wrapper(ref_model) else ref_model)
-            config.base_model_name_or_path, config.base_model_revision = reference.name_or_path, None
+            if isinstance(ref_model, LHTSForCausalLM) and ref_model.config.kind == "untrained":
+                ref_model = ref_model.language_model
+            reference = as_plain_model(ref_model)
+            config.base_model_name_or_path = reference.name_or_path
+            config.base_model_revision = None
         if reference.get_output_embeddings().weight.shape[0] != language_model.get_output_embeddings().weight.shape[0]:
             raise ValueError("`ref_model` has another vocabulary size than the model. Both need the same tokens.")
         if reference is not language_model:
@@ -87,11 +92,7 @@ def prepare_model(model: LHTSForCausalLM, ref_model: Any, peft_config: Any, look
         model.add_lookahead(lookahead_rank)
 
 
-def _is_untrained_wrapper(model: Any) -> bool:
-    return isinstance(model, LHTSForCausalLM) and model.config.adapter is None and not model.config.base_finetuned
-
-
-def _frozen(reference: Any, trained: nn.Module) -> Any:
+def _frozen(reference: Network, trained: nn.Module) -> Network:
     """`reference` without gradients, copied first if it shares weights with the model that is trained."""
     if set(reference.parameters()) & set(trained.parameters()):
         reference = copy.deepcopy(reference)

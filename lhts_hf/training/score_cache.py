@@ -1,18 +1,17 @@
 """The reference's hidden states for corpus rows, kept on disk. Every score at every temperature follows from them."""
 
 import hashlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..data.tokenizing import IGNORED
-from ..files import explaining_write_errors
+from ..files import writing_into
 from ..lm.base_models import checksums
+from ..lm.network import Network
 
 FORMAT_VERSION = 1
 
@@ -20,7 +19,7 @@ FORMAT_VERSION = 1
 class ScoreCache:
     """One file a row, named by a hash of the row's tokens, in a folder named by a hash of the model."""
 
-    def __init__(self, folder: str, reference: Any, precision: str) -> None:
+    def __init__(self, folder: str, reference: Network, precision: str) -> None:
         settings = {key: value for key, value in reference.config.to_dict().items() if not key.startswith("_")}
         model = repr((checksums(reference), sorted(settings.items()), reference.dtype, precision))
         self.folder = Path(folder, f"v{FORMAT_VERSION}-{hashlib.sha256(model.encode()).hexdigest()[:32]}")
@@ -40,8 +39,6 @@ class ScoreCache:
 
     def write(self, labels: Tensor, input_ids: Tensor, mask: Tensor, hidden: Tensor) -> None:
         rows = hidden.cpu().split((labels != IGNORED).sum(1).tolist())
-        with explaining_write_errors(self.folder):
+        with writing_into(self.folder) as scratch:
             for path, states in zip(self._paths(labels, input_ids, mask), rows, strict=True):
-                temporary = path.with_suffix(f".{os.getpid()}.tmp")
-                save_file({"hidden": states.clone()}, temporary)
-                temporary.replace(path)
+                save_file({"hidden": states.clone()}, scratch / path.name)

@@ -20,6 +20,7 @@ from ..lm.length import CALIBRATION_SAMPLES, calibrate_length_costs
 from .arguments import LHTSTrainingArguments
 from .batches import Batch, BatchMaker
 from .data_setup import choose_schedule, plan_data
+from .durable import check_arguments
 from .model_files import LanguageModelTrainer
 from .model_setup import as_lhts_model, disable_dropout, fuse_activations, prepare_model
 from .monitor import Monitor
@@ -72,13 +73,10 @@ class LHTSTrainer(LanguageModelTrainer):
         **kwargs: Any,
     ) -> None:
         args = args or LHTSTrainingArguments()
-        if not isinstance(args, LHTSTrainingArguments):
-            raise ValueError(f"`args` must be an LHTSTrainingArguments, not {type(args).__name__}.")
+        check_arguments(args, LHTSTrainingArguments)
         for name in ("model_init", "compute_loss_func"):
             if kwargs.get(name) is not None:
                 raise ValueError(f"`{name}` is not supported: LHTSTrainer fixes its reference and its loss. Remove it.")
-        if args.n_gpu > 1:
-            raise ValueError("DataParallel is not supported. Use `accelerate launch`, or make one GPU visible.")
         set_seed(args.seed)  # the adapter is drawn before `Trainer` seeds
         model = as_lhts_model(model)
         expected = own_tokenizer(model)

@@ -19,7 +19,8 @@ from lhts_hf.evaluation.summaries import distinct_interval, text_figures
 from lhts_hf.hub.card import show
 from lhts_hf.hub.tokenizers_by_name import own_tokenizer
 
-LONG_HORIZON, MYOPIC = (0.1, 0.3, 0.5, 0.7, 0.9, 1.0), (0.1, 0.3, 0.5, 0.7, 1.0)
+LONG_HORIZON = (0.1, 0.3, 0.5, 0.7, 0.9, 1.0)
+MYOPIC = (0.1, 0.3, 0.5, 0.7, 1.0)
 SWEEP = (0.03, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.7, 1.0)
 TITLES = {"log_likelihood": "log p, nats a character", "distinct": "distinct 16-grams across samples"}
 
@@ -64,7 +65,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("outputs/both_temperatures.png"))
     options = parser.parse_args()
     models = {path.name: LHTSForCausalLM.from_pretrained(path) for path in options.models}
-    first, cells = next(iter(models.values())), [Sampler(*cell) for cell in product(LONG_HORIZON, MYOPIC)]
+    first = next(iter(models.values()))
+    cells = [Sampler(*cell) for cell in product(LONG_HORIZON, MYOPIC)]
     sweep = {t: measure(first, Sampler(None, t), options.samples, 0) for t in SWEEP}
     grids = {name: {cell: measure(m, cell, options.samples, 0) for cell in cells} for name, m in models.items()}
     plot(grids, sweep, options.output)

@@ -32,7 +32,8 @@ SYMBOLS = [START, " ", *string.ascii_lowercase]
 def character_tokenizer() -> PreTrainedTokenizerFast:
     """text8's 27 symbols and a start token. Letters are lowered, and anything else becomes a space."""
     core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(SYMBOLS)}, [], unk_token=" "))
-    core.normalizer, core.decoder = normalizers.Lowercase(), decoders.Fuse()
+    core.normalizer = normalizers.Lowercase()
+    core.decoder = decoders.Fuse()
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token=START)
 
 
@@ -45,7 +46,8 @@ class Windows(torch.utils.data.Dataset):
             raise SystemExit(f"{path} is not text8: it holds {sorted(strange)[:5]}. Give only a to z and spaces.")
         table = bytes.maketrans("".join(SYMBOLS[1:]).encode(), bytes(range(1, len(SYMBOLS))))
         self.ids = torch.frombuffer(bytearray(text.encode().translate(table)), dtype=torch.uint8)
-        self.width, self.cropped = length - 1, cropped
+        self.width = length - 1
+        self.cropped = cropped
 
     def __len__(self) -> int:
         return len(self.ids) // self.width

@@ -19,7 +19,8 @@ from lhts_hf import LHTSTrainer, LHTSTrainingArguments
 from lhts_hf.cli.machine import reuse_freed_memory
 
 MODEL = "openai-community/gpt2"
-BODY, HEAD = 2 * 84.9e6, 2 * 38.6e6  # FLOPs a token in one pass through GPT-2's matrices, attention aside
+BODY = 2 * 84.9e6
+HEAD = 2 * 38.6e6  # FLOPs a token in one pass through GPT-2's matrices, attention aside
 FLOPS = {
     "stock": 3 * BODY + 3 * HEAD,
     "full": 4 * BODY + 5 * HEAD,
@@ -42,7 +43,8 @@ def measure(case: str, steps: int) -> tuple[float, float]:
     model = AutoModelForCausalLM.from_pretrained(MODEL, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
     ids = torch.randint(50256, (2 * (steps + 1), 1024), generator=torch.Generator().manual_seed(0))
     ids[:, 0] = model.config.bos_token_id
-    rows, clock = [{"input_ids": row, "labels": row} for row in ids.tolist()], Clock()
+    rows = [{"input_ids": row, "labels": row} for row in ids.tolist()]
+    clock = Clock()
     with tempfile.TemporaryDirectory() as folder:
         settings: dict[str, Any] = {"output_dir": folder, "max_steps": steps + 1, "per_device_train_batch_size": 2}
         settings |= {"use_cpu": True, "save_strategy": "no", "disable_tqdm": True}
@@ -62,7 +64,9 @@ def measure(case: str, steps: int) -> tuple[float, float]:
 
 def peak_flops(dtype: torch.dtype) -> float:
     """The best rate of a large torch.mm."""
-    left, right, times = torch.randn(2048, 2048).to(dtype), torch.randn(2048, 2048).to(dtype), []
+    left = torch.randn(2048, 2048).to(dtype)
+    right = torch.randn(2048, 2048).to(dtype)
+    times = []
     for _ in range(8):
         start = time.perf_counter()
         torch.mm(left, right)
@@ -80,7 +84,8 @@ def main() -> None:
     for case in ["stock", *options.cases]:
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             results[case] = speed, memory = pool.submit(measure, case, options.steps).result()
-        peak, (stock_speed, stock_memory) = peaks["bf16" in case], results["stock"]
+        peak = peaks["bf16" in case]
+        (stock_speed, stock_memory) = results["stock"]
         print(
             f"{case}: {speed:.0f} tokens/s ({speed / stock_speed:.2f} of stock), {memory:.2f} GB "
             f"({memory / stock_memory:.2f} of stock), {speed * FLOPS[case] / peak:.0%} of {peak / 1e9:.0f} GFLOP/s",

@@ -16,7 +16,8 @@ from torch.distributions import Categorical, Independent, MixtureSameFamily, Nor
 
 from lhts_hf.distributions import fit_tempered
 
-T, PRIOR_VARIANCES = 0.5, (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
+T = 0.5
+PRIOR_VARIANCES = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 AXIS = torch.linspace(-4, 4, 81)
 GRID = torch.cartesian_prod(AXIS, AXIS)
 # The mode on the left is light and narrow, so it holds the highest density.
@@ -38,7 +39,8 @@ class VAE(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.encoder, self.decoder = _network(2, 2), _network(1, 4)
+        self.encoder = _network(2, 2)
+        self.decoder = _network(1, 4)
 
     def sample(self, shape: tuple[int, ...]) -> Tensor:
         return _gaussian(self.decoder(torch.randn(*shape, 1))).sample()

@@ -22,8 +22,11 @@ import lhts_hf
 from lhts_hf.diffusion.process import as_levels, as_pixels
 from lhts_hf.diffusion.sampling import sample_images
 
-T, STEPS = 0.5, 500
-WEIGHTS, MEANS, WIDTHS = np.array([0.7, 0.3]), np.array([-0.45, 0.45]), np.array([0.09, 0.12])
+T = 0.5
+STEPS = 500
+WEIGHTS = np.array([0.7, 0.3])
+MEANS = np.array([-0.45, 0.45])
+WIDTHS = np.array([0.09, 0.12])
 SCHEDULER: Any = DDPMScheduler(STEPS, beta_end=0.04, beta_schedule="scaled_linear", variance_type="fixed_large")
 
 
@@ -37,8 +40,10 @@ class Denoiser(ModelMixin, ConfigMixin):
 
     def forward(self, noisy: Tensor, timesteps: Tensor) -> UNet2DOutput:
         log_weights, means, log_widths = self.modes
-        pixel, signal = noisy.view(-1, 1), SCHEDULER.alphas_cumprod[timesteps].expand(len(noisy))[:, None]
-        variances, offsets = signal * (2 * log_widths).exp() + 1 - signal, pixel - signal.sqrt() * means
+        pixel = noisy.view(-1, 1)
+        signal = SCHEDULER.alphas_cumprod[timesteps].expand(len(noisy))[:, None]
+        variances = signal * (2 * log_widths).exp() + 1 - signal
+        offsets = pixel - signal.sqrt() * means
         shares = (log_weights - (variances.log() + offsets**2 / variances) / 2).softmax(1)
         return UNet2DOutput(((1 - signal).sqrt() * shares * offsets / variances).sum(1).view_as(noisy))
 
@@ -85,7 +90,8 @@ def main() -> None:
         resampled = [modes(pixels[rows]) for rows in np.random.default_rng(0).integers(0, 8000, (200, 8000))]
         cells = zip(modes(pixels), 1.96 * np.std(resampled, 0), strict=True)
         print(f"| {name} |", " | ".join(f"{value:.3f} ± {margin:.3f}" for value, margin in cells), "|")
-    figure, axis = Figure(figsize=(9, 2.4), layout="constrained"), np.linspace(-1, 1, 400)
+    figure = Figure(figsize=(9, 2.4), layout="constrained")
+    axis = np.linspace(-1, 1, 400)
     weight, *widths = target_modes()
     shown = {"pseudo-temperature 1": "#777777", "pseudo-temperature 0.71": "#0072b2", "LHTS": "#d55e00"}
     for axes, (name, color) in zip(figure.subplots(1, 3, sharey=True), shown.items(), strict=True):

@@ -51,6 +51,8 @@ for name in ("adapter", "full", "unnamed", "text8"):
     assert output["generated_text"].startswith("ab")
     model = AutoModelForCausalLM.from_pretrained(f"me/{name}", trust_remote_code=True)
     found[name] = model(torch.tensor([[5, 6, 7]]), long_horizon_temperature=0.6).logits[0].detach()
+linked = AutoModelForCausalLM.from_pretrained(sys.argv[1], trust_remote_code=True)  # its code files are links
+torch.testing.assert_close(linked(torch.tensor([[5, 6, 7]]), long_horizon_temperature=0.6).logits[0], found["text8"])
 for name in ("adapter", "full", "stock"):
     exec(re.search("```python(.*?)```", ModelCard.load(f"me/{name}").text, re.DOTALL)[1], {})
 torch.save(found, "loaded.pt")

@@ -1,6 +1,7 @@
 """The real client against a stand-in on the loopback address."""
 
 import json
+import shutil
 from pathlib import Path
 
 import hub_stand_in
@@ -147,3 +148,32 @@ def test_a_diffusion_pipeline_is_published_and_loads_by_id(hub, tmp_path, monkey
     assert by_trainer or not any(str(tmp_path).encode() in content for content in files.values())
     loaded = DDPMPipeline.from_pretrained("me/model")
     torch.testing.assert_close(loaded.unet.state_dict(), trainer.pipeline.unet.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:Replacing the model")
+@pytest.mark.parametrize("way", ["save", "trainer", "publish", "export"])
+def test_links_become_real_files_and_are_never_written_through(hub, trainer, way):
+    shutil.copytree("out", "targets", ignore=shutil.ignore_patterns("checkpoint-*"))
+    Path("linked").mkdir()
+    for path in Path("targets").iterdir():
+        Path("linked", path.name).symlink_to(path.absolute())
+        if path.suffix in (".py", ".json", ".md"):
+            path.write_bytes(path.read_bytes() + b"\n\n")  # so that a rewrite shows
+    before = {path.name: path.read_bytes() for path in Path("targets").iterdir()}
+    if way == "save":
+        trainer.model.save_pretrained("linked")
+    elif way == "trainer":
+        pushing = {"push_to_hub": True, "hub_model_id": "me/model", "save_strategy": "steps", "save_steps": 1}
+        tiny.trainer("linked", "out", overwrite_output_dir=True, **pushing).train()
+    elif way == "publish":
+        publish(folder="linked")
+    else:
+        main(["export", "--model", "linked", "--output_dir", "exported"])
+    assert {path.name: path.read_bytes() for path in Path("targets").iterdir()} == before
+    if way == "publish":
+        assert hub.repos["me/model"]["modeling.py"] == Path("out/modeling.py").read_bytes()
+    else:
+        folder = Path("exported" if way == "export" else "linked")
+        links = [path.is_symlink() for path in (*folder.glob("*.py"), folder / "config.json")]
+        assert len(links) > 1
+        assert not any(links)
