@@ -3,14 +3,15 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import pyarrow as pa
+from datasets import Features, List, Value
 
-from .report import Report, listing, shorten, suggestion
+from .report import Report, listing, normalise, shorten, suggestion
 
-Row = dict[str, Any]
+Row = Mapping[str, Any]
 # Where a value came from ("train.csv, line 7"), and the value: a mapping of columns, a bare text, or None if blank.
 Record = tuple[str, Row | str | None]
 
@@ -19,66 +20,73 @@ TEMPERATURE = "long_horizon_temperature"
 # In order of preference, for records that hold more than one kind.
 KINDS = (("input_ids", "labels"), ("input_ids",), ("messages",), ("prompt", "completion"), ("text",), ("prompt",))
 _CONTENT_COLUMNS = ("input_ids", "messages", "prompt", "text")
-_CHAT = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))
 
 
-def normalise(name: object) -> str:
-    """Fold the spellings of a name together: `Input IDs`, `input-ids` and ` input_ids `."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
+@dataclass(frozen=True)
+class Wanted:
+    """The columns that a reader looks for: `text_column`, `any_of` some names, or else those of a kind of row."""
+
+    text_column: str | None = None
+    any_of: tuple[str, ...] = ()
+
+    def fit(self, names: Iterable[str]) -> int:
+        """Above zero if a table with these column names has what is wanted."""
+        wanted = self.any_of or (_CONTENT_COLUMNS if self.text_column is None else (self.text_column,))
+        return not {normalise(name[:1000]) for name in names}.isdisjoint(map(normalise, wanted))
+
+    def missing(self, names: Sequence[str], where: str) -> ValueError:
+        found = f"Columns found: {listing(name for name in names if name.strip())}."
+        if wanted := self.any_of or ([] if self.text_column is None else [self.text_column]):
+            either = " or ".join(map(repr, wanted))
+            return ValueError(f"{where}: there is no column {either}. {found}{suggestion(wanted[0], names)}")
+        return ValueError(
+            f"{where}: there is no column named text, prompt, messages or input_ids. {found} "
+            "Rename a column, add a header row if there is none, or name the column to use with --text_column."
+        )
+
+    def required(self, names: Sequence[str], where: str) -> list[str]:
+        """The columns without which a row is of no use."""
+        return [] if self.any_of else list(self.choose(names, where, Report()).values())
+
+    def to_read(self, names: Sequence[str], where: str, report: Report) -> list[str]:
+        return list(names) if self.any_of else list(self.choose(names, where, report).values())
+
+    def choose(self, names: Sequence[str], where: str, report: Report) -> dict[str, str]:
+        """Map each column of the result to the name that it has in the source."""
+        if not self.fit(names):
+            raise self.missing(names, where)
+        present = {normalise(name) for name in names}
+        if self.text_column is not None:
+            chosen = {"text": find_column(self.text_column, names, where)}
+        else:
+            kind = next(kind for kind in KINDS if present.issuperset(kind))
+            if kind == ("text",) and "prompt" in present:
+                raise ValueError(
+                    f"{where}: either text or prompt could be meant. Columns found: {listing(names)}. "
+                    "Choose one with --text_column, or rename text to completion if it answers the prompt."
+                )
+            chosen = {column: find_column(column, names, where, exact=False) for column in kind}
+            # A prompt beside an unrecognised column is often a completion under another name.
+            rivals = present - {TEMPERATURE, ""} if kind == ("prompt",) else present & {*_CONTENT_COLUMNS, "completion"}
+            if ignored := sorted(rivals - set(kind)):
+                report.note(f"using {listing(kind)} and ignoring {listing(ignored)}.", where)
+        if TEMPERATURE in present:
+            chosen[TEMPERATURE] = find_column(TEMPERATURE, names, where, exact=False)
+        return chosen
 
 
-def has_content_column(names: Iterable[str], text_column: str | None) -> bool:
-    wanted = _CONTENT_COLUMNS if text_column is None else (normalise(text_column),)
-    return any(len(name) < 1000 and normalise(name) in wanted for name in names)
+def find_column(wanted: str, names: Sequence[str], where: str, exact: bool = True) -> str:
+    """The one name that is a spelling of `wanted`. With `exact`, that very spelling wins over others."""
+    matches = [name for name in names if normalise(name) == normalise(wanted)]
+    if not matches:
+        raise Wanted(wanted).missing(names, where)
+    if len(matches) > 1 and not (exact and matches.count(wanted) == 1):
+        found = f"Columns found: {listing(names)}."
+        raise ValueError(f"{where}: {len(matches)} columns could be {wanted!r}. {found} Rename or remove all but one.")
+    return wanted if wanted in matches else matches[0]
 
 
-def no_column_error(names: Sequence[str], text_column: str | None, where: str) -> ValueError:
-    found = f"Columns found: {listing(name for name in names if name.strip())}."
-    if text_column is not None:
-        return ValueError(f"{where}: there is no column {text_column!r}. {found}{suggestion(text_column, names)}")
-    return ValueError(
-        f"{where}: there is no column named text, prompt, messages or input_ids. {found} "
-        "Rename a column, add a header row if there is none, or name the column to use with --text_column."
-    )
-
-
-def choose_columns(names: Sequence[str], text_column: str | None, where: str, report: Report) -> dict[str, str]:
-    """Map each column of the result to the name that it has in the source."""
-
-    def find(wanted: str, exact: bool = False) -> str:
-        matches = [name for name in names if normalise(name) == normalise(wanted)]
-        if exact and matches.count(wanted) == 1:
-            return wanted
-        if len(matches) > 1:
-            raise ValueError(
-                f"{where}: {len(matches)} columns could be {wanted!r}. Columns found: {listing(names)}. "
-                "Rename or remove all but one."
-            )
-        return matches[0]
-
-    if not has_content_column(names, text_column):
-        raise no_column_error(names, text_column, where)
-    present = {normalise(name) for name in names}
-    if text_column is not None:
-        chosen = {"text": find(text_column, exact=True)}
-    else:
-        kind = next(kind for kind in KINDS if present.issuperset(kind))
-        if kind == ("text",) and "prompt" in present:
-            raise ValueError(
-                f"{where}: either text or prompt could be meant. Columns found: {listing(names)}. "
-                "Choose one with --text_column, or rename text to completion if it answers the prompt."
-            )
-        chosen = {column: find(column) for column in kind}
-        # A prompt beside an unrecognised column is often a completion under another name.
-        rivals = present - {TEMPERATURE, ""} if kind == ("prompt",) else present & {*_CONTENT_COLUMNS, "completion"}
-        if ignored := sorted(rivals - set(kind)):
-            report.note(f"using {listing(kind)} and ignoring {listing(ignored)}.", where)
-    if TEMPERATURE in present:
-        chosen[TEMPERATURE] = find(TEMPERATURE)
-    return chosen
-
-
-def clean_rows(records: Iterable[Record], text_column: str | None, report: Report) -> Iterator[Row]:
+def clean_rows(records: Iterable[Record], wanted: Wanted, report: Report) -> Iterator[Row]:
     """Yield rows that all have the same columns and types, counting in `report` those left out."""
     names: tuple[str, ...] = ()
     chosen: dict[str, str] = {}
@@ -88,11 +96,11 @@ def clean_rows(records: Iterable[Record], text_column: str | None, report: Repor
             report.skip("blank", where)
             continue
         if isinstance(record, str):
-            record = {text_column or "text": record}
+            record = {wanted.text_column or "text": record}
         if tuple(record) != names:
             names = tuple(record)
-            chosen = choose_columns(names, text_column, where, report)
-        row = {}
+            chosen = wanted.choose(names, where, report)
+        row: dict[str, Any] = {}
         for column, name in chosen.items():
             try:
                 row[column] = _CONVERTERS[column](record[name])
@@ -119,21 +127,11 @@ def clean_rows(records: Iterable[Record], text_column: str | None, report: Repor
         yield row
 
 
-def schema_of(row: Row) -> pa.Schema:
-    """The Arrow schema of a clean row, and so of all rows from the same source."""
-    fixed = {"input_ids": pa.list_(pa.int64()), "labels": pa.list_(pa.int64()), TEMPERATURE: pa.float64()}
-    return pa.schema(
-        (column, fixed.get(column, pa.string() if isinstance(value, str) else _CHAT)) for column, value in row.items()
-    )
-
-
-def size_of(value: Any) -> int:
-    """The number of characters and token ids in a clean row, or in part of one."""
-    if isinstance(value, dict):
-        return sum(map(size_of, value.values()))
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return sum(map(size_of, value))
-    return len(value) if isinstance(value, str | list) else 1
+def features_of(row: Row) -> Features:
+    """The Arrow types of a clean row, and so of all rows from the same source."""
+    chat = List({"role": Value("string"), "content": Value("string")})
+    fixed = {"input_ids": List(Value("int64")), "labels": List(Value("int64")), TEMPERATURE: Value("float64")}
+    return Features({c: fixed.get(c, Value("string") if isinstance(row[c], str) else chat) for c in row})
 
 
 def _describe(shape: dict[str, type]) -> str:
@@ -150,10 +148,10 @@ def _empty_column(row: Row) -> str | None:
     return None
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
-    if isinstance(value, bool) or not isinstance(value, str | bytes | int):
+    if isinstance(value, bool) or not isinstance(value, str | bytes | int | float):
         raise ValueError(f"must be text, not {shorten(value)}")
     try:
         text = value.decode() if isinstance(value, bytes) else str(value)
@@ -166,7 +164,7 @@ def _text(value: Any) -> str:
     return text
 
 
-def _list(value: Any, expected: str) -> list[Any]:
+def _list(value: object, expected: str) -> list[Any]:
     """Return a list as it is, or parse it from the JSON in a table's cell."""
     if isinstance(value, str):
         try:
@@ -178,13 +176,14 @@ def _list(value: Any, expected: str) -> list[Any]:
     return value or []
 
 
-def _messages(value: Any) -> list[Row]:
-    messages = []
+def _messages(value: object) -> list[Row]:
+    messages: list[Row] = []
     for number, message in enumerate(_list(value, "a list of messages"), 1):
         fields = {normalise(key): item for key, item in message.items()} if isinstance(message, dict) else {}
         if fields.get("tool_calls"):
             raise ValueError(f"has tool calls in message {number}, which are not supported; write them as content")
-        role, content = fields.get("role"), fields.get("content")
+        role = fields.get("role")
+        content = fields.get("content")
         if not isinstance(role, str) or not role.strip() or content is None:
             raise ValueError(f"needs a role and a content in message {number}, which is {shorten(message)}")
         if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
@@ -193,11 +192,11 @@ def _messages(value: Any) -> list[Row]:
     return messages
 
 
-def _text_or_messages(value: Any) -> str | list[Row]:
+def _text_or_messages(value: object) -> str | list[Row]:
     return _messages(value) if isinstance(value, list) else _text(value)
 
 
-def _token_ids(value: Any, also: int = 0) -> list[int]:
+def _token_ids(value: object, also: int = 0) -> list[int]:
     ids = []
     for item in _list(value, "a list of token ids"):
         try:
@@ -210,7 +209,7 @@ def _token_ids(value: Any, also: int = 0) -> list[int]:
     return ids
 
 
-def _temperature(value: Any) -> float | None:
+def _temperature(value: object) -> float | None:
     text = "" if value is None else str(value).strip()
     if not text:
         return None
@@ -226,7 +225,7 @@ def _temperature(value: Any) -> float | None:
     return number
 
 
-_CONVERTERS: dict[str, Callable[[Any], Any]] = {
+_CONVERTERS: dict[str, Callable[[object], object]] = {
     "text": _text,
     "prompt": _text_or_messages,
     "completion": _text_or_messages,

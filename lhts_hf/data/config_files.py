@@ -1,158 +1,116 @@
 """Read a YAML or JSON config file, keeping every value as the user typed it."""
 
 import json
-import logging
 import os
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from .columns import normalise
-from .decoding import read_chunks
-from .report import Report, shorten, suggestion
-
-logger = logging.getLogger(__name__)
+from .decoding import open_text
+from .report import Report, normalise, shorten, suggestion
 
 MAX_CONFIG_CHARS = 256_000
-MAX_CONFIG_NESTING = 32
-MAX_CONFIG_VALUES = 10_000
-MAX_EXPANDED_CHARS = 4 * MAX_CONFIG_CHARS
-
+_TOO_DEEP = "nested deeper than the limit of 32 levels. Flatten it, or remove a circular alias."
+_TOO_MANY = "more than the limit of 10,000 values or 1,024,000 characters with aliases expanded. Remove some."
 _TAG = "tag:yaml.org,2002:"
-_PLAIN_TAGS = {_TAG + name for name in ("str", "int", "float", "bool", "null", "timestamp", "value", "seq", "map")}
-_TOO_DEEP = f"nested deeper than the limit of {MAX_CONFIG_NESTING} levels. Flatten it, or remove a circular alias."
-_TOO_MANY = (
-    f"more than the limit of {MAX_CONFIG_VALUES:,} values or {MAX_EXPANDED_CHARS:,} characters with aliases expanded. "
-    "Remove some."
-)
+_SCALARS = ("str", "int", "float", "bool", "timestamp", "value", "merge")
 
 
-def read_config(path: str | os.PathLike[str], known_keys: Collection[str]) -> dict[str, Any]:
-    """Return a config file's settings under their spelling in `known_keys`.
+class _Loader(yaml.SafeLoader):
+    """Leaves scalars as text, and gives up early on a file with too many values."""
 
-    Scalars are strings, so `1e-4`, `007` and `no` reach the caller unchanged, and null is None.
+    events = 0
 
-    Raises:
-        FileNotFoundError: There is no such file.
-        ValueError: The file is malformed or over a limit, or has an unknown or repeated key.
-    """
+    def get_event(self) -> yaml.Event:
+        self.events += 1
+        if self.events > 20_000:  # a value is at most two events
+            raise ValueError(f"{self.name}: {_TOO_MANY}")
+        return super().get_event()
+
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        # JSON escapes an emoji as two surrogates, which PyYAML leaves unjoined.
+        return self.construct_scalar(node).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+for _name in _SCALARS:
+    _Loader.add_constructor(_TAG + _name, _Loader.construct_text)
+
+
+def read_config(path: str | os.PathLike[str], known_keys: Collection[str]) -> dict[str, object]:
+    """A config file's settings under their spelling in `known_keys`. Scalars are strings, and null is None."""
     file = Path(path).expanduser()
-    if not file.exists() or file.is_dir():
-        raise FileNotFoundError(f"{file}: no such config file.")
-    text = _read(file)
-    is_json = file.suffix.lower() == ".json"
+    if not file.is_file():
+        raise FileNotFoundError(f"{file}: no such config file. If it is a pipe, save it to a file first.")
+    report = Report()
+    with open_text(file, report) as stream:
+        text = stream.read(MAX_CONFIG_CHARS + 1).lstrip("\ufeff")
+    report.log(str(file))
+    if len(text) > MAX_CONFIG_CHARS:
+        raise ValueError(f"{file}: over the limit of {MAX_CONFIG_CHARS:,} characters. Is this a config file?")
     try:
-        # JSON is YAML but for tab indentation. Going through YAML gives each key its line number.
-        loader = _Loader(text.replace("\t", " ") if is_json else text, file)
-        if is_json and text.strip():
-            _check_json(text, file)
+        if file.suffix.lower() == ".json" and text.strip():
+            json.loads(text, parse_int=str)
+            text = text.replace("\t", " ")  # JSON is YAML but for tabs, and YAML gives each key its line number
+        loader = _Loader(text)
+        loader.name = str(file)
         root = loader.get_single_node()
+        if root is None or root.tag == _TAG + "null":
+            return {}
+        _check(root, file)
+        settings = loader.construct_document(root)
+    except RecursionError:
+        raise ValueError(f"{file}: {_TOO_DEEP}") from None
+    except json.JSONDecodeError as error:
+        remedy = "JSON allows no comments or trailing commas."
+        raise ValueError(f"{file}, line {error.lineno}: invalid JSON ({error.msg}). {remedy}") from None
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        context = f"{error.context} from line {error.context_mark.line + 1}, " if error.context_mark else ""
         raise ValueError(
-            f"{file}, line {mark.line + 1 if mark else 1}: invalid YAML ({context}{error.problem}). Write `key: value`,"
-            " indent with spaces, and put single quotes around values with a colon or backslash."
+            f"{file}, line {error.problem_mark.line + 1 if error.problem_mark else 1}: invalid YAML ({error.problem}). "
+            "Write `key: value`, indent with spaces, and put single quotes around values with a colon or backslash."
         ) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ValueError(f"{file}, line {line}: remove the control character U+{error.character:04X}.") from None
-    if root is None or root.tag == _TAG + "null":
-        return {}
-    if not isinstance(root, yaml.MappingNode):
-        raise loader.error(root, "a config file must be a mapping, with one `key: value` per line.")
 
     spellings = {normalise(key): key for key in known_keys}
     config = {}
-    for key, (node, value) in loader.entries(root, 1).items():
+    for key, node in {loader.construct_text(node): node for node, _ in root.value}.items():
         name = key if key in known_keys else spellings.get(normalise(key.lstrip("-")))
         if name is None:
             hint = suggestion(normalise(key), known_keys) or " The command's --help lists the keys."
-            raise loader.error(node, f"unknown key {shorten(key)}.{hint}")
+            raise _error(file, node, f"unknown key {shorten(key)}.{hint}")
         if name in config:
-            raise loader.error(node, f"{key!r} sets {name!r} a second time. Remove one.")
-        config[name] = value
+            raise _error(file, node, f"{key!r} sets {name!r} a second time. Remove one.")
+        config[name] = settings[key]
     return config
 
 
-def _read(path: Path) -> str:
-    report = Report()
-    text = ""
-    for chunk in read_chunks(path, report):
-        text += chunk
-        if len(text) > MAX_CONFIG_CHARS:
-            raise ValueError(f"{path}: over the limit of {MAX_CONFIG_CHARS:,} characters. Is this a config file?")
-    for message in report.messages(str(path)):
-        logger.warning(message)
-    return text
+def _error(file: Path, node: yaml.Node, message: str) -> ValueError:
+    return ValueError(f"{file}, line {node.start_mark.line + 1}: {message}")
 
 
-def _check_json(text: str, path: Path) -> None:
-    try:
-        json.loads(text, parse_int=str)
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"{path}, line {error.lineno}: invalid JSON ({error.msg}). JSON allows no comments or trailing commas."
-        ) from None
-    except RecursionError:
-        raise ValueError(f"{path}: {_TOO_DEEP}") from None
-
-
-class _Loader(yaml.SafeLoader):
-    """Builds strings, lists and dicts from YAML nodes within the limits. It never constructs a tagged object."""
-
-    def __init__(self, text: str, path: Path) -> None:
-        super().__init__(text)
-        self._path = path
-        self._depth = self._parsed = self._values = self._chars = 0
-
-    def error(self, place: yaml.Node | yaml.Event, message: str) -> ValueError:
-        return ValueError(f"{self._path}, line {place.start_mark.line + 1 if place.start_mark else 1}: {message}")
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self._parsed += 1
-        if self._depth > MAX_CONFIG_NESTING or self._parsed > MAX_CONFIG_VALUES:
-            raise self.error(self.peek_event(), _TOO_DEEP if self._depth > MAX_CONFIG_NESTING else _TOO_MANY)
-        self._depth += 1
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        return node
-
-    def entries(self, node: yaml.MappingNode, depth: int) -> dict[str, tuple[yaml.Node, Any]]:
-        """Map each key to its node and its value. Keys written here override those merged in with `<<`."""
-        own: dict[str, tuple[yaml.Node, Any]] = {}
-        merged: dict[str, tuple[yaml.Node, Any]] = {}
-        for key_node, value_node in node.value:
-            if key_node.tag == _TAG + "merge":
-                for base in value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]:
-                    if not isinstance(self._value(base, depth), dict):
-                        raise self.error(key_node, "`<<` takes a mapping or a list of mappings.")
-                    merged = {**self.entries(base, depth + 1), **merged}
-                continue
-            key = self._value(key_node, depth)
-            if not isinstance(key, str):
-                raise self.error(key_node, "a key must be a name.")
-            if key in own:
-                raise self.error(key_node, f"{key!r} is already set on line {own[key][0].start_mark.line + 1}.")
-            own[key] = key_node, self._value(value_node, depth)
-        return {**merged, **own}
-
-    def _value(self, node: yaml.Node, depth: int) -> Any:
-        self._values += 1
-        self._chars += len(node.value)
-        if depth > MAX_CONFIG_NESTING:
-            raise self.error(node, _TOO_DEEP)
-        if self._values > MAX_CONFIG_VALUES or self._chars > MAX_EXPANDED_CHARS:
-            raise self.error(node, _TOO_MANY)
-        if node.tag not in _PLAIN_TAGS:
-            raise self.error(node, f"the tag {shorten(node.tag)} is not allowed. Quote the value if it is text.")
-        if isinstance(node, yaml.MappingNode):
-            return {key: value for key, (_, value) in self.entries(node, depth + 1).items()}
+def _check(root: yaml.Node, file: Path) -> None:
+    """Refuse what PyYAML would let through: repeated keys, tagged objects, and aliases that expand without bound."""
+    if not isinstance(root, yaml.MappingNode):
+        raise _error(file, root, "a config file must be a mapping, with one `key: value` per line.")
+    nodes: list[tuple[yaml.Node, int]] = [(root, 0)]
+    characters = 0
+    for node, depth in nodes:
+        characters += len(node.value)
+        if depth > 32 or len(nodes) > 10_000 or characters > 1_024_000:
+            raise _error(file, node, _TOO_DEEP if depth > 32 else _TOO_MANY)
+        if node.tag.removeprefix(_TAG) not in (*_SCALARS, "null", "seq", "map"):
+            raise _error(file, node, f"the tag {shorten(node.tag)} is not allowed. Quote the value if it is text.")
         if isinstance(node, yaml.SequenceNode):
-            return [self._value(item, depth + 1) for item in node.value]
-        if node.tag == _TAG + "null":
-            return None
-        # JSON escapes an emoji as two surrogates, which PyYAML leaves unjoined.
-        return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            nodes += [(item, depth + 1) for item in node.value]
+        lines: dict[str, int] = {}
+        for key, value in node.value if isinstance(node, yaml.MappingNode) else []:
+            if not isinstance(key, yaml.ScalarNode) or key.tag == _TAG + "null":
+                raise _error(file, key, "a key must be a name.")
+            if key.tag == _TAG + "merge" and isinstance(value, yaml.ScalarNode):
+                raise _error(file, key, "`<<` takes a mapping or a list of mappings.")
+            if key.value in lines and key.tag != _TAG + "merge":
+                raise _error(file, key, f"{key.value!r} is already set on line {lines[key.value]}.")
+            lines[key.value] = key.start_mark.line + 1
+            nodes += [(key, depth + 1), (value, depth + 1)]

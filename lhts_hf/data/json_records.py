@@ -5,152 +5,142 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TextIO
 
-from .columns import MAX_ROW_CHARS, Record, Row, has_content_column
-from .decoding import read_chunks
+from .columns import MAX_ROW_CHARS, Record, Wanted
+from .decoding import BLOCK_BYTES, open_text
 from .report import Report, shorten
 
-MAX_NESTING = 100
-_SPACE = re.compile(r"[\s\ufeff]*")
+_TOO_DEEP = "nested deeper than the limit of 100 levels. Flatten the row."
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
-def read_json(path: Path, text_column: str | None, report: Report) -> Iterator[Record]:
+class SpelledFloat(float):
+    """A number whose `str` is as the file wrote it: 1.50, not 1.5."""
+
+    spelling: str
+
+    def __new__(cls, spelling: str) -> Self:
+        number = super().__new__(cls, spelling)
+        number.spelling = str(spelling)
+        return number
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+def read_json(path: Path, wanted: Wanted, report: Report) -> Iterator[Record]:
     """Yield the items of a top-level array, or else each top-level value."""
-    stream = _Stream(path, report)
-    in_array = stream.peek() == "["
-    if in_array:
-        stream.advance(1)
-    last_line = 0
-    while (start := stream.peek()) and not (in_array and start == "]"):
-        if not in_array:
-            yield from ((f"{path}, line {blank}", None) for blank in range(last_line + 1, stream.line))
-        where, is_first = stream.where, last_line == 0
-        value = stream.value()
-        if value is not None and start not in '{"':
-            raise ValueError(f'{where}: a row must be an object such as {{"text": "..."}}, not {shorten(value)}.')
-        last_line = stream.line
-        following = stream.peek()
-        if following == ",":
-            stream.advance(1)
-        elif in_array and following not in ("]", ""):
-            raise ValueError(f"{stream.where}: invalid JSON. Add the missing comma between two rows.")
-        if is_first and not in_array and not following and (key := _wrapper_key(value, text_column)):
-            yield from ((f"{path}, item {n} of {key!r}", item) for n, item in enumerate(value[key], 1))
-        else:
-            yield where, value
-    if not in_array:
-        yield from ((f"{path}, line {blank}", None) for blank in range(last_line + 1, stream.line))
-        return
-    if not start:
-        raise ValueError(f"{stream.where}: the file ends before the array's closing ]. It may be cut short.")
-    stream.advance(1)
-    if stream.peek():
-        raise ValueError(f"{stream.where}: more follows the array. Write one array of rows, or one object per line.")
+    with open_text(path, report) as file:
+        window = _Window(file, path)
+        in_array = window.take("[")
+        last_line = 0
+        while True:
+            start = window.peek()
+            if not in_array:
+                yield from ((f"{path}, line {blank}", None) for blank in range(last_line + 1, window.line))
+            if not start or (in_array and start == "]"):
+                break
+            where = window.where
+            value = window.value()
+            if not isinstance(value, dict | str | None):
+                raise ValueError(f'{where}: a row must be an object such as {{"text": "..."}}, not {shorten(value)}.')
+            is_first = not last_line and not in_array
+            last_line = window.line
+            if is_first and not window.peek() and (key := _wrapper_key(value, wanted)):
+                yield from ((f"{path}, item {n} of {key!r}", item) for n, item in enumerate(value[key], 1))  # type: ignore[index]
+            else:
+                yield where, value
+            if not window.take(",") and in_array and window.peek() not in ("]", ""):
+                raise ValueError(f"{window.where}: invalid JSON. Add the missing comma between two rows.")
+        if in_array and not window.take("]"):
+            raise ValueError(f"{window.where}: the file ends before the array's closing ]. It may be cut short.")
+        if window.peek():
+            raise ValueError(f"{window.where}: more follows the array. Write one array of rows, or an object a line.")
 
 
-def _wrapper_key(value: Any, text_column: str | None) -> str | None:
+def _wrapper_key(value: object, wanted: Wanted) -> str | None:
     """Find the rows in a file such as {"version": 1, "data": [{"text": ...}, ...]}."""
-    if not isinstance(value, dict) or has_content_column(value, text_column):
+    if not isinstance(value, dict) or wanted.fit(value):
         return None
     keys = [key for key, rows in value.items() if isinstance(rows, list) and any(isinstance(r, dict) for r in rows)]
-    is_rows = len(keys) == 1 and all(isinstance(row, dict | None) for row in value[keys[0]])
-    return keys[0] if is_rows else None
+    return keys[0] if len(keys) == 1 and all(isinstance(row, dict | None) for row in value[keys[0]]) else None
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> Row:
-    row = dict(pairs)
-    if len(row) < len(pairs):
+def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    if len(row := dict(pairs)) < len(pairs):
         key = Counter(key for key, _ in pairs).most_common(1)[0][0]
         raise ValueError(f"the key {shorten(key)} appears twice in one object. Remove one.")
     return row
 
 
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        containers = [item.values() if isinstance(item, dict) else item for item in level if type(item) in (dict, list)]
-        if not containers:
-            return False
-        level = [child for container in containers for child in container]
-    return True
+def _depth(value: object) -> int:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return 0 if items is None else 1 + max(map(_depth, items), default=0)
 
 
-class _Stream:
-    """A sliding window over a file, from which the standard decoder takes one value at a time."""
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_unique_keys,
+    parse_float=SpelledFloat,
+    parse_constant=lambda name: None if name == "NaN" else SpelledFloat(name),
+)
 
-    def __init__(self, path: Path, report: Report) -> None:
+
+class _Window:
+    """The unread part of a file's text, from which the standard decoder takes one value at a time."""
+
+    def __init__(self, file: TextIO, path: Path) -> None:
+        self.file = file
+        self.path = path
         self.line = 1
-        self._path = path
-        self._chunks = read_chunks(path, report)
-        self._text = ""
-        self._at = 0
-        self._decoder = json.JSONDecoder(
-            object_pairs_hook=_unique_keys,
-            parse_int=str,
-            parse_float=str,
-            parse_constant=lambda name: None if name == "NaN" else name,
-        )
+        self.text = ""
+        self.at = 0
 
     @property
     def where(self) -> str:
-        return f"{self._path}, line {self.line}"
-
-    def advance(self, count: int) -> None:
-        self.line += self._text.count("\n", self._at, self._at + count)
-        self._at += count
+        return f"{self.path}, line {self.line}"
 
     def peek(self) -> str:
         """Skip whitespace and return the next character, or "" at the end of the file."""
-        while True:
-            space = _SPACE.match(self._text, self._at)
-            self.advance(space.end() - self._at if space else 0)
-            if self._at < len(self._text) or not self._grow():
-                return self._text[self._at : self._at + 1]
+        while not (found := _NOT_SPACE.search(self.text, self.at)):
+            self._move_to(len(self.text))
+            if not self._grow():
+                return ""
+        self._move_to(found.start())
+        return found.group()
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self.at += found
+        return found
 
     def value(self) -> Any:
-        too_deep = f"nested deeper than the limit of {MAX_NESTING} levels. Flatten the row."
         while True:
             try:
-                value, end = self._decoder.raw_decode(self._text, self._at)
-                break
+                value, end = _DECODER.raw_decode(self.text, self.at)
+                if self.text.count("[", self.at, end) + self.text.count("{", self.at, end) > 100 < _depth(value):
+                    raise ValueError(_TOO_DEEP)
+                self._move_to(end)
+                return value
             except json.JSONDecodeError as error:
                 # An error at the window's edge may only mean that the rest of the row is not read yet.
-                if error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16:
-                    self._check_size(len(self._text))
-                    if self._grow():
-                        continue
-                line = self.line + self._text.count("\n", self._at, error.pos)
-                raise ValueError(
-                    f"{self.where}: invalid JSON in the row that starts here ({error.msg.removesuffix(' at')} on line "
-                    f"{line}, at {shorten(self._text[error.pos : error.pos + 20])}). Correct or remove the row."
-                ) from None
-            except RecursionError:
-                raise ValueError(f"{self.where}: {too_deep}") from None
-            except ValueError as error:
-                raise ValueError(f"{self.where}: {error}") from None
-        self._check_size(end)
-        if sum(self._text.count(bracket, self._at, end) for bracket in "[{") > MAX_NESTING and _is_too_deep(value):
-            raise ValueError(f"{self.where}: {too_deep}")
-        self.advance(end - self._at)
-        return value
+                if not ((error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16) and self._grow()):
+                    cause = f"{error.msg.removesuffix(' at')} at {shorten(self.text[error.pos : error.pos + 20])}"
+                    raise ValueError(f"{self.where}: invalid JSON ({cause}). Correct or remove the row.") from None
+            except (RecursionError, ValueError) as error:
+                raise ValueError(f"{self.where}: {error if isinstance(error, ValueError) else _TOO_DEEP}") from None
 
-    def _check_size(self, end: int) -> None:
-        if end - self._at > MAX_ROW_CHARS:
-            raise ValueError(
-                f"{self.where}: this JSON value is longer than the limit of {MAX_ROW_CHARS:,} characters. "
-                "Split it into several rows, written as JSON Lines or as a top-level array."
-            )
+    def _move_to(self, position: int) -> None:
+        self.line += self.text.count("\n", self.at, position)
+        self.at = position
 
     def _grow(self) -> bool:
         """Double the unread text, so that retrying a long row costs linear time in all."""
-        parts = [self._text[self._at :]]
-        missing = min(len(parts[0]), MAX_ROW_CHARS - len(parts[0]))
-        for chunk in self._chunks:
-            parts.append(chunk)
-            missing -= len(chunk)
-            if missing < 0:
-                break
-        if len(parts) > 1:
-            self._text, self._at = "".join(parts), 0
-        return len(parts) > 1
+        unread = len(self.text) - self.at
+        if unread >= MAX_ROW_CHARS:
+            remedy = "Split it into several rows, written as JSON Lines or as a top-level array."
+            raise ValueError(f"{self.where}: this value is over the limit of {MAX_ROW_CHARS:,} characters. {remedy}")
+        if more := self.file.read(min(max(unread, BLOCK_BYTES), MAX_ROW_CHARS - unread)):
+            self.text = self.text[self.at :] + more
+            self.at = 0
+        return bool(more)

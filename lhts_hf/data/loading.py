@@ -1,20 +1,19 @@
 """Load clean rows from files, folders, saved data or the Hub."""
 
-import logging
+import hashlib
+import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 import datasets
 
-from .caching import cache_path, is_cached, read_cache, write_cache
-from .columns import Record, Row, clean_rows, schema_of
+from ..files import write_text
+from .columns import Record, Row, Wanted, clean_rows, features_of
 from .formats import read_dataset, read_file
 from .report import Report
-from .sources import Part, Source, names_in, resolve
-
-logger = logging.getLogger(__name__)
+from .sources import Source, names_in, resolve
 
 
 def load_rows(
@@ -25,33 +24,34 @@ def load_rows(
     text_column: str | None = None,
     streaming: bool = False,
 ) -> datasets.Dataset | datasets.IterableDataset:
-    """Load a source as rows of one kind, logging a warning for anything skipped.
+    """Load a source as rows of one kind, logging a warning for anything skipped. See docs/data.md.
 
     Args:
         source: A file, a folder, a `save_to_disk` folder, a Hub id (`owner/name`), or several of these.
         split: The split to read. The default is `train`, or the only split there is.
         config_name: The configuration of a Hub data set.
         text_column: A column to use as `text`.
-        streaming: Read the source afresh on each pass, in place of caching it as an Arrow file.
-
-    Returns:
-        Rows with the columns `text`; `prompt`; `prompt` and `completion`; `messages`; `input_ids`; or
-        `input_ids` and `labels`. `long_horizon_temperature` is kept too if the source has it.
-
-    Raises:
-        FileNotFoundError: The source does not exist.
-        ValueError: The source is empty, malformed or ambiguous. A stream raises on reaching the faulty row.
+        streaming: Read the source afresh on each pass, in place of checking and caching it first.
     """
-    reader = _open(source, split, config_name, text_column, streaming)
+    reader = Reader(source, split, config_name, Wanted(text_column), streaming)
+    features = features_of(next(reader.rows(Report())))
     if streaming:
-        features = datasets.Features.from_arrow_schema(schema_of(next(reader.rows(Report()))))
         return datasets.IterableDataset.from_generator(reader.logged_rows, features=features)
-    path = reader.cache_path()
-    if not is_cached(path):
+    key = reader.fingerprint()
+    saved_report = Path(datasets.config.HF_DATASETS_CACHE, "lhts_hf", key, "report.json")
+
+    def generate() -> Iterator[Row]:
         report = Report()
-        write_cache(path, reader.rows(report), report)
-    dataset, report = read_cache(path)
-    _log(report, reader.name)
+        yield from reader.rows(report)
+        write_text(saved_report, json.dumps(asdict(report)))
+
+    try:
+        dataset = datasets.Dataset.from_generator(
+            generate, features, str(saved_report.parent), fingerprint=key, writer_batch_size=64
+        )
+    except datasets.exceptions.DatasetGenerationError as error:
+        raise error.__cause__ or error from None
+    Report(**json.loads(saved_report.read_bytes())).log(reader.name)
     return dataset
 
 
@@ -63,58 +63,49 @@ def iter_rows(
     text_column: str | None = None,
     streaming: bool = False,
 ) -> Iterator[Row]:
-    """Yield the rows of `load_rows` as plain dicts, reading no further than asked and caching nothing.
-
-    `streaming` matters only for a Hub data set, which is otherwise downloaded first. Skipped rows are
-    reported when the iterator ends or is discarded.
-    """
-    return _open(source, split, config_name, text_column, streaming).logged_rows()
+    """Yield the rows of `load_rows` as they are asked for. `streaming` keeps a Hub data set from being downloaded."""
+    return Reader(source, split, config_name, Wanted(text_column), streaming).logged_rows()
 
 
-@dataclass
-class _Reader:
-    """A resolved source that can be read any number of times, in any process."""
+class Reader:
+    """A source that can be read any number of times, in any process."""
 
-    name: str
-    parts: list[Part]
-    text_column: str | None
+    def __init__(self, source: Source, split: str | None, config: str | None, wanted: Wanted, streaming: bool) -> None:
+        names = names_in(source)
+        report = Report()
+        self.name = os.fspath(names[0]) if len(names) == 1 else f"{len(names)} sources"
+        self.parts = resolve(source, split, config, streaming, report)
+        self.wanted = wanted
+        report.log(self.name)
+
+    def records(self, report: Report) -> Iterator[Record]:
+        for part in self.parts:
+            if isinstance(part, Path):
+                yield from read_file(part, self.wanted, report)
+            else:
+                yield from read_dataset(part.dataset, part.name, self.wanted, report)
 
     def rows(self, report: Report) -> Iterator[Row]:
-        yield from clean_rows(self._records(report), self.text_column, report)
+        yield from clean_rows(self.records(report), self.wanted, report)
         if not report.kept:
             raise ValueError(" ".join([f"{self.name}: there are no rows with data.", *report.messages(self.name)]))
 
     def logged_rows(self) -> Iterator[Row]:
+        """The rows, with a report of those skipped when the iterator ends or is discarded."""
         report = Report()
         try:
             yield from self.rows(report)
         finally:
             if report.kept:
-                _log(report, self.name)
+                report.log(self.name)
 
-    def cache_path(self) -> Path:
-        files = [file for part in self.parts for file in ([part] if isinstance(part, Path) else part.files)]
-        # A Hub data set's fingerprint covers its revision, configuration and split.
+    def fingerprint(self) -> str:
+        """A hash of the bytes of the data and of the code that reads it. Sizes and times can survive an edit."""
+        # A Hub data set's own fingerprint covers its revision, configuration and split.
         names = [str(part) if isinstance(part, Path) else (part.name, part.dataset._fingerprint) for part in self.parts]
-        return cache_path(files, (names, self.text_column))
-
-    def _records(self, report: Report) -> Iterator[Record]:
-        for part in self.parts:
-            if isinstance(part, Path):
-                yield from read_file(part, self.text_column, report)
-            else:
-                yield from read_dataset(part.dataset, part.name, self.text_column, report)
-
-
-def _open(source: Source, split: str | None, config: str | None, text_column: str | None, streaming: bool) -> _Reader:
-    names = [os.fspath(name) for name in names_in(source)]
-    name = names[0] if len(names) == 1 else f"{len(names)} sources"
-    report = Report()
-    parts = resolve(source, split, config, streaming, report)
-    _log(report, name)
-    return _Reader(name, parts, text_column)
-
-
-def _log(report: Report, name: str) -> None:
-    for message in report.messages(name):
-        logger.warning(message)
+        key = hashlib.sha256(repr((names, self.wanted)).encode())
+        files = [file for part in self.parts for file in ([part] if isinstance(part, Path) else part.files)]
+        for path in [*sorted(Path(__file__).parent.glob("*.py")), *files]:
+            with path.open("rb") as file:
+                key.update(hashlib.file_digest(file, "sha256").digest())
+        return key.hexdigest()[:32]

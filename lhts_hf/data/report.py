@@ -1,9 +1,13 @@
 """What a reader tells the user: where a fault is, and what was skipped or assumed."""
 
 import difflib
+import logging
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -31,6 +35,15 @@ class Report:
             reasons = "; ".join(f"{n} {why} (first at {self.first_skipped[why]})" for why, n in counts.most_common())
             messages.append(f"{source}: skipped {total} of {total + self.kept} rows read: {reasons}.")
         return messages
+
+    def log(self, source: str) -> None:
+        for message in self.messages(source):
+            logger.warning(message)
+
+
+def normalise(name: object) -> str:
+    """Fold the spellings of a name together: `Input IDs`, `input-ids` and ` input_ids `."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
 
 
 def shorten(value: object, width: int = 60) -> str:

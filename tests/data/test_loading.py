@@ -82,7 +82,8 @@ def test_every_format_encoding_and_line_ending_gives_the_same_rows(name, encodin
 def test_block_boundaries_do_not_matter(name, encoding, monkeypatch):
     write(name, FILES[name].replace("\n", "\r\n").encode(encoding))
     for size in range(4, 24):
-        monkeypatch.setattr(decoding, "BLOCK_BYTES", size)
+        monkeypatch.setattr(decoding, "BLOCK_BYTES", 4 * size)
+        monkeypatch.setattr(json_records, "BLOCK_BYTES", size)
         assert list(iter_rows(name)) == ROWS
 
 
@@ -157,9 +158,8 @@ REFUSALS = {
     "deeper.json": ("[" * 200_000, "line 1: .*limit of 100 levels"),
     "cut.json": ('[{"text": "a"},\n', "line 2: the file ends"),
     "numbers.json": ("[1, 2]", "line 1: a row must be an object"),
-    "mixed.txt": ("é\n".encode() + b"caf\xe9\n", "line 2: byte 0xe9"),
-    "russian.txt": ("a\nПривет мир".encode("cp1251"), "line 2: byte 0xcf.*Save it as UTF-8"),  # noqa: RUF001
-    "binary.csv": (b"PK\x03\x04\x00\x00\x00\x00", "binary file"),
+    "mixed.txt": ("é\n".encode() * 30_000 + b"caf\xe9\n", r"caf\\xe9' is not valid utf-8"),
+    "binary.csv": (b"PK\x03\x04\x00\x00\x00\x00", "there is no column"),
     "cut.txt.gz": (gzip.compress(b"a\n" * 100)[:-9], "damaged or cut short"),
     "bad.parquet": ("text\na\n", "not a readable Parquet file"),
     "sheet.xlsx": ("", "cannot read .xlsx"),
@@ -185,6 +185,19 @@ def test_row_size_limit(name, start, size, monkeypatch):
         monkeypatch.setattr(module, "MAX_ROW_CHARS", 1000)
     with pytest.raises(ValueError, match=r"line 2: .*limit of 1,000 characters"):
         load_rows(write(name, start + "x" * size))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-be"])
+@pytest.mark.parametrize("shift", range(4))
+def test_a_sample_that_ends_inside_a_character_keeps_its_encoding(encoding, shift):
+    text = "aØ" + "a" * shift + "\U0001f600" * 20_000
+    for mark in ("", "\ufeff"):
+        assert list(iter_rows(write("a.txt", (mark + text).encode(encoding)))) == [{"text": text}]
+
+
+def test_a_guessed_encoding_is_reported(caplog):
+    assert texts(write("a.txt", b"caf\xe9")) == ["café"]
+    assert "read as windows-1252" in caplog.text
 
 
 def test_long_documents_are_kept_whole():
@@ -232,7 +245,7 @@ def test_ignored_columns_are_reported(caplog):
 def test_skipped_rows_are_reported_on_a_cache_hit_too(caplog, monkeypatch):
     write("a.jsonl", '{"text": "a"}\n\n{"text": null}\n{"text": " "}\n{"text": "b"}\n')
     assert texts("a.jsonl", streaming=True) == texts("a.jsonl") == ["a", "b"]
-    monkeypatch.setattr(loading, "write_cache", None)
+    monkeypatch.setattr(loading, "write_text", None)
     assert load_rows("a.jsonl").cache_files
     assert caplog.messages == ["a.jsonl: skipped 3 of 5 rows read: 3 blank (first at a.jsonl, line 2)."] * 3
 
