@@ -4,10 +4,11 @@ import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 Json = dict[str, Any]  # a stored document, or a part of one
@@ -53,3 +54,19 @@ def write_text(path: Path, text: str) -> None:
     """Replace `path` only once all of `text` is written."""
     with writing_into(path.parent) as scratch:
         (scratch / path.name).write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def locked(target: Path, lock_file: Path) -> Iterator[None]:
+    """Be the only run that writes `target`. The system frees the lock of a process that is killed."""
+    lock = FileLock(lock_file, blocking=False, thread_local=False)
+    with explaining_write_errors(target), suppress(Timeout):
+        lock.acquire()
+    if not lock.is_locked:
+        raise FileExistsError(f"{target} is in use by another run. Wait for that to end, or choose another output.")
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows cannot delete an open file
+            lock_file.unlink()
+        lock.release()

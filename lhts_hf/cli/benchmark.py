@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ..benchmarks.options import AnalogyOptions, BenchmarkOptions, HelmOptions, MauveOptions
 from ..extras import import_extra
 from .parsing import parse_options
-from .reporting import claim_output, recorded_settings, report
+from .reporting import holding_output, recorded_settings, report
 
 if TYPE_CHECKING:
     from ..benchmarks.system import System
@@ -46,7 +46,11 @@ def run(name: str, argv: list[str]) -> None:
     options = parse_options(argv, f"evaluate {name}", kind)
     options.benchmark = name
     output = Path(options.output or f"outputs/{name}.json")
-    claim_output(output, options.overwrite)
+    with holding_output(output, options.overwrite):
+        _measure(name, module, options, output)
+
+
+def _measure(name: str, module: str, options: BenchmarkOptions, output: Path) -> None:
     import torch
 
     from ..evaluation.journal import Journal

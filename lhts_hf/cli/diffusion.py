@@ -8,7 +8,7 @@ from ..diffusion.options import DEFAULT_MODEL, DiffusionOptions, ElboOptions, Im
 from ..extras import import_extra
 from ..options import option
 from .parsing import TRAINER_FLAGS, parse, parse_options, print_help_if_asked, read_resume_flag, take
-from .reporting import claim_output, recorded_settings, report
+from .reporting import holding_output, recorded_settings, report
 
 MEASURES: dict[str, tuple[type[ElboOptions | SampleOptions], str]] = {
     "elbo": (ElboOptions, "measure_elbo"),
@@ -52,7 +52,11 @@ def evaluate(name: str, argv: list[str]) -> None:
     kind, function = MEASURES[name]
     options = parse_options(argv, f"evaluate {name}", kind)
     output = Path(options.output or f"outputs/{name}.json")
-    claim_output(output, options.overwrite)
+    with holding_output(output, options.overwrite):
+        _measure(name, function, options, output)
+
+
+def _measure(name: str, function: str, options: ElboOptions | SampleOptions, output: Path) -> None:
     measure = getattr(import_extra("diffusion.evaluation"), function)
     from ..evaluation.results import new_results, save_results
     from .machine import best_device, prepare_device

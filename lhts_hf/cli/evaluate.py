@@ -10,7 +10,7 @@ from ..files import Json, write_text
 from ..options import option
 from . import benchmark, diffusion
 from .parsing import parse, print_help_if_asked, take
-from .reporting import claim_output, report
+from .reporting import holding_output, report
 from .shared_options import DEFAULT_MODEL, PromptOptions
 
 _DESCRIPTION = "Measure how close models come to p^(1/T), beside myopic temperature. docs/evaluation.md has the method."
@@ -103,12 +103,12 @@ def run(argv: list[str]) -> None:
     from ..evaluation.results import load_results
 
     output = Path(options.output)
-    claim_output(output, options.overwrite, page_only=bool(options.results))
-    results = load_results(Path(options.results)) if options.results else None
-    names = [model["name"] for model in results["models"]] if results else options.model or []
-    folders = _card_folders(names) if options.write_card else []
-    results = results or _measure(options, settings, output)
-    for model in results["models"]:
-        if model["name"] in folders:
-            _write_card(Path(model["name"]), card_results(model, results["settings"]))
-    report(results, Path(options.results or output), output)
+    with holding_output(output, options.overwrite, page_only=bool(options.results)):
+        results = load_results(Path(options.results)) if options.results else None
+        names = [model["name"] for model in results["models"]] if results else options.model or []
+        folders = _card_folders(names) if options.write_card else []
+        results = results or _measure(options, settings, output)
+        for model in results["models"]:
+            if model["name"] in folders:
+                _write_card(Path(model["name"]), card_results(model, results["settings"]))
+        report(results, Path(options.results or output), output)

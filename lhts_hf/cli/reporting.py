@@ -1,24 +1,28 @@
 """The files and the table that every kind of `lhts evaluate` ends with."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..files import Json, write_text
+from ..files import Json, locked, write_text
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 
-def claim_output(output: Path, overwrite: bool, page_only: bool = False) -> None:
-    """Make sure, before the long work, that its results can be written and will replace nothing unasked."""
+@contextmanager
+def holding_output(output: Path, overwrite: bool, page_only: bool = False) -> Iterator[None]:
+    """Make sure, before the long work, that its results will replace nothing unasked, and keep other runs away."""
     page = output.with_suffix(".html")
     if output == page or output.is_dir():
         raise ValueError("--output names the JSON file, such as results.json. The HTML report is written beside it.")
-    for path in [page] if page_only else [output, page]:
-        if path.exists() and not overwrite:
-            raise FileExistsError(f"{path} already exists. Choose another --output, or pass --overwrite.")
-    output.parent.mkdir(parents=True, exist_ok=True)
+    with locked(output, output.with_name(f".{output.stem}.lhts-lock")):
+        for path in [page] if page_only else [output, page]:
+            if path.exists() and not overwrite:
+                raise FileExistsError(f"{path} already exists. Choose another --output, or pass --overwrite.")
+        yield
 
 
 def recorded_settings(options: "DataclassInstance") -> Json:

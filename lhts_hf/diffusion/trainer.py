@@ -198,9 +198,11 @@ class LHTSDiffusionTrainer(HubTrainer):
         self._metadata |= metadata
         return render_card(self._record())
 
+    def _hash_data(self) -> str:
+        return hashlib.sha256("".join(self._keys).encode()).hexdigest()
+
     def _run_record(self) -> Json:
-        images = hashlib.sha256("".join(self._keys).encode()).hexdigest()
-        settings = {**self._settings(), "model": self._base_hash, "train_dataset": images}
+        settings = {**self._settings(), "model": self._base_hash, "train_dataset": self._hash_data()}
         return {"settings": settings, "images_seen": self._seen, "seconds": self._seconds_spent()}
 
     def _statistics(self) -> dict[str, Tensor]:

@@ -19,6 +19,7 @@ class QuarkTrainingArguments(TrainingArguments):
     exploration_batch_size: int = option(64, "Rows decoded at once.")
     max_new_tokens: int = option(48, "Tokens in a sample.")
     prompt_length: int = option(11, "A row with no prompt gives this many of its first tokens as one.")
+    overwrite_output_dir: bool = option(False, "Replace the model and checkpoints that `output_dir` already holds.")
 
     def __post_init__(self) -> None:
         least = {"num_quantiles": 2, "exploration_samples": self.num_quantiles, "prompt_length": 0}

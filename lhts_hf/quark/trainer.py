@@ -12,29 +12,32 @@ import numpy as np
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
-from transformers import PreTrainedTokenizerBase, Trainer, set_seed
+from transformers import PreTrainedTokenizerBase, set_seed
 
 from ..data.preparing import as_dataset, tokenize_dataset
+from ..files import Json
 from ..hub.prefix_token import with_prefix_token
-from ..hub.staging import staged
 from ..hub.tokenizers_by_name import own_tokenizer
-from ..lm.base_models import ModelOrName, load_causal_lm
+from ..lm.base_models import ModelOrName, checksums, load_causal_lm
 from ..lm.prefix import check_context
 from ..model import LHTSForCausalLM
 from ..training.batches import row_uniforms
-from ..training.checkpoint_files import list_checkpoints
+from ..training.checkpoint_files import MANIFEST_NAME
 from ..training.data_setup import row_tokenizer
-from ..training.durable import Inputs, check_arguments
+from ..training.durable import DurableTrainer, Inputs, check_arguments
 from ..training.model_setup import disable_dropout, fuse_activations
+from ..training.resuming import hash_rows
 from .arguments import QuarkTrainingArguments
 from .network import ControlledModel
-from .pool import Pool
+from .pool import POOL_NAME, Pool
 
 _EXPLORING = 0
 _LEARNING = 1  # separate streams of random numbers
 
+_SETTINGS = ("num_quantiles", "exploration_steps", "exploration_samples")
 
-class QuarkTrainer(Trainer):
+
+class QuarkTrainer(DurableTrainer):
     """Trains all weights to imitate each likelihood quantile of a growing pool of samples, given its control token.
 
     What it saves is a stock model whose BOS token is the control token of the likeliest quantile.
@@ -47,8 +50,6 @@ class QuarkTrainer(Trainer):
     """
 
     loss_is_scaled_for_ga = True
-    args: Any
-    model: Any
 
     def __init__(
         self,
@@ -67,6 +68,7 @@ class QuarkTrainer(Trainer):
         limit = wrapped.config.context_length
         check_context(args.max_new_tokens + 1, limit, "Lower `max_new_tokens`.")
         tokenizer = processing_class or own_tokenizer(wrapped)
+        self._checksum = checksums(network)[0]
         self._prompts = None
         self._ends = wrapped.end_token_ids
         self._pool = Pool()
@@ -86,16 +88,7 @@ class QuarkTrainer(Trainer):
         self._tokenizer = tokenizer and with_prefix_token(tokenizer, start, controlled.best, names)
         rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         # The data loader only counts rows: they are drawn from the pool.
-        super().__init__(controlled, args, len, range(rows * args.exploration_steps), **kwargs)  # type: ignore[arg-type]
-
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        resume = resume_from_checkpoint or self.args.resume_from_checkpoint
-        folder = Path(self.args.output_dir)
-        if not resume and (list_checkpoints(folder) or (folder / "config.json").exists()):
-            raise FileExistsError(
-                f"{folder} holds a run. Set `resume_from_checkpoint`, or choose another `output_dir`."
-            )
-        return super().train(resume, *args, **kwargs)
+        super().__init__(controlled, args, len, range(rows * args.exploration_steps), **kwargs)
 
     def _explore(self, step: int) -> None:
         args = self.args
@@ -139,18 +132,30 @@ class QuarkTrainer(Trainer):
     ) -> Tensor:
         return model(list(inputs["drawn"]), self.args.kl_beta) * self.args.world_size / float(num_items_in_batch or 1)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+    def _write_model(self, folder: Path) -> None:
         if self.args.should_save:
-            with staged(output_dir or self.args.output_dir) as folder:
-                self.model.model.save_pretrained(folder)
-                if self._tokenizer:
-                    self._tokenizer.save_pretrained(folder)
+            self.model.model.save_pretrained(folder)
+            if self._tokenizer:
+                self._tokenizer.save_pretrained(folder)
+            if self._staging and not self.args.save_only_model:
+                self._pool.save(folder)
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        super()._save_optimizer_and_scheduler(output_dir)
-        if self.args.should_save:
-            self._pool.save(Path(output_dir))
+    def _hash_data(self) -> str:
+        return hash_rows(self._prompts)
+
+    def _run_record(self) -> Json:
+        return {"settings": {name: getattr(self.args, name) for name in _SETTINGS} | {"model": self._checksum}}
+
+    def _statistics(self) -> dict[str, Tensor]:
+        return {}
+
+    def _read_checkpoint(self, folder: Path) -> tuple[Json, dict[str, Tensor]]:
+        is_older = (folder / POOL_NAME).exists() and not (folder / MANIFEST_NAME).exists()  # it has only its pool
+        return ({"settings": {}}, {}) if is_older else super()._read_checkpoint(folder)
+
+    def _restore(self, folder: Path, record: Json, statistics: dict[str, Tensor]) -> None:
+        self._check_settings(folder, record["settings"], self._run_record()["settings"])
+        self._pool = Pool.load(folder)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        self._pool = Pool.load(Path(resume_from_checkpoint))
         self.model.model.load_state_dict(load_causal_lm(os.fspath(resume_from_checkpoint))[0].state_dict())

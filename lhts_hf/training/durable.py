@@ -1,9 +1,12 @@
 """A Trainer that loses nothing: whole checkpoints, checked resumes, no silent overwrites, a save on Ctrl-C."""
 
+import filecmp
+import logging
 import os
 import shutil
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +19,18 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import TrainOutput, rotate_checkpoints
 
-from ..files import SCRATCH_PREFIX, Json, explaining_write_errors
+from ..files import SCRATCH_PREFIX, Json, explaining_write_errors, locked
 from ..hub.staging import holds_model, staged
 from .checkpoint_files import STATISTICS_NAME, list_checkpoints, read_sealed, seal
 from .interrupts import SaveOnSignal
+from .resuming import AlreadyFinished, StopIfFinished, data_order, hash_rows
+
+logger = logging.getLogger(__name__)
 
 Inputs = dict[str, Any]  # one batch, as `Trainer` hands it around
 _STAGING = f"{SCRATCH_PREFIX}checkpoint"
+_LOCK_NAME = "_run.lock"
+_awaiting_save: dict[Path, ExitStack] = {}  # the locks of this process's runs that have ended with nothing on disk
 
 
 def check_arguments(args: TrainingArguments, kind: type[TrainingArguments]) -> None:
@@ -31,6 +39,13 @@ def check_arguments(args: TrainingArguments, kind: type[TrainingArguments]) -> N
         raise ValueError(f"`args` must be of the class {kind.__name__}, not {type(args).__name__}.")
     if args.n_gpu > 1:
         raise ValueError("DataParallel is not supported. Use `accelerate launch`, or make one GPU visible.")
+    if args.max_steps == 0 or (args.max_steps < 0 and not args.num_train_epochs > 0):
+        raise ValueError("This run has no steps. Set `max_steps` to 1 or more, or else `num_train_epochs` above 0.")
+
+
+def _holds_same_weights(new: Path, old: Path) -> bool:
+    pairs = [(path, old / path.relative_to(new)) for path in new.rglob("*.safetensors")]
+    return holds_model(old) and all(other.is_file() and filecmp.cmp(path, other, False) for path, other in pairs)
 
 
 class _SeededByEpoch(Sampler):
@@ -58,6 +73,8 @@ class DurableTrainer(Trainer):
     args: Any
     model: Any
     _staging: Path | None = None  # where a checkpoint is being written
+    _running: Path | None = None  # the folder that `train` has locked
+    _was_finished = False  # the last call of `train` found no step to take
     _own_folders: frozenset[Path] = frozenset()
     _seconds = 0.0  # spent on training before the call of `train` that is under way, over all resumes
     _clock: float | None = None
@@ -66,6 +83,7 @@ class DurableTrainer(Trainer):
         super().__init__(*args, **kwargs)
         self._signals = SaveOnSignal(self._sum_over_processes, self.accelerator.num_processes)
         self.add_callback(self._signals)
+        self.callback_handler.callbacks.insert(0, StopIfFinished())  # before the others begin
 
     def _run_record(self) -> Json:
         raise NotImplementedError
@@ -75,6 +93,12 @@ class DurableTrainer(Trainer):
 
     def _restore(self, folder: Path, record: Json, statistics: dict[str, Tensor]) -> None:
         raise NotImplementedError
+
+    def _read_checkpoint(self, folder: Path) -> tuple[Json, dict[str, Tensor]]:
+        return read_sealed(folder), load_file(folder / STATISTICS_NAME)
+
+    def _hash_data(self) -> str:
+        return hash_rows(self.train_dataset)
 
     def _before_training(self) -> None:
         """Long work that should wait until the output folder and the checkpoint are found in order."""
@@ -114,26 +138,59 @@ class DurableTrainer(Trainer):
         """Train. `resume_from_checkpoint` is a folder, or True for the last one in `output_dir`."""
         if resume_from_checkpoint is None:
             resume_from_checkpoint = self.args.resume_from_checkpoint
-        checkpoint = self._claim_output_dir(resume_from_checkpoint)
-        self._clock = time.perf_counter()
-        try:
-            self._before_training()
-            with self._signals.listening():
-                return super().train(str(checkpoint) if checkpoint else None, *args, **kwargs)
-        finally:
-            self._seconds = self._seconds_spent()
-            self._clock = None
-
-    def _claim_output_dir(self, resume: str | Path | bool | None) -> Path | None:
-        """Check the checkpoint to resume from, and that the run will replace nothing unasked."""
         output_dir = Path(self.args.output_dir).resolve()
+        with self._lock(output_dir) as lock:
+            self._data_order = {**data_order(self.args, self.train_dataset), "train_dataset": self._hash_data()}
+            checkpoint = self._claim_output_dir(output_dir, resume_from_checkpoint)
+            self._running = output_dir
+            self._was_finished = False
+            self._clock = time.perf_counter()
+            try:
+                self._before_training()
+                with self._signals.listening():
+                    output = super().train(str(checkpoint) if checkpoint else None, *args, **kwargs)
+            except AlreadyFinished:
+                output = self._leave_finished()
+            finally:
+                self._seconds = self._seconds_spent()
+                self._running = self._clock = None
+                if holds_model(output_dir):
+                    self._own_folders |= {output_dir}
+            if not list_checkpoints(output_dir):  # which would turn a second run away
+                _awaiting_save[output_dir] = lock.pop_all()
+            return output
+
+    def _lock(self, folder: Path) -> ExitStack:
+        """Keep other runs out of `folder`, until the result is closed."""
+        _awaiting_save.pop(folder, ExitStack()).close()
+        lock = ExitStack()
+        if self.is_world_process_zero() and folder != self._running:
+            lock.enter_context(locked(folder, folder / _LOCK_NAME))
+        return lock
+
+    def _leave_finished(self) -> TrainOutput:
+        self._was_finished = True
+        self.is_in_train = False
+        if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
+            self._load_best_model()
+        logger.warning(
+            "This run is already finished, at step %d, so nothing was trained. Raise `max_steps` or "
+            "`num_train_epochs` to go on.",
+            self.state.global_step,
+        )
+        return TrainOutput(self.state.global_step, 0.0, {})
+
+    def _claim_output_dir(self, output_dir: Path, resume: str | Path | bool | None) -> Path | None:
+        """Check the checkpoint to resume from, and that the run will replace nothing unasked."""
         existing = list_checkpoints(output_dir)
         checkpoint = None
         if resume is True and not existing:
             raise FileNotFoundError(f"There is no checkpoint in {output_dir} to resume from. Start without resuming.")
         if resume:
             checkpoint = existing[-1] if resume is True else Path(resume).resolve()
-            self._restore(checkpoint, read_sealed(checkpoint), load_file(checkpoint / STATISTICS_NAME))
+            record, statistics = self._read_checkpoint(checkpoint)
+            self._check_settings(checkpoint, record.get("data_order", {}), self._data_order)
+            self._restore(checkpoint, record, statistics)
         continuing = checkpoint in existing
         in_the_way = existing[existing.index(checkpoint) + 1 :] if checkpoint and continuing else existing
         if not self.args.overwrite_output_dir:
@@ -148,11 +205,10 @@ class DurableTrainer(Trainer):
         if self.args.should_save:
             for path in [*in_the_way, *output_dir.glob(f"{SCRATCH_PREFIX}*")]:
                 shutil.rmtree(path)
-        self._own_folders |= {output_dir}
         return checkpoint
 
     def _refuse_to_replace(self, folder: Path) -> None:
-        if folder not in self._own_folders and holds_model(folder):
+        if folder not in (*self._own_folders, self._running) and holds_model(folder):
             raise FileExistsError(
                 f"{folder} already holds a model. Choose another folder, or set `overwrite_output_dir`."
             )
@@ -205,7 +261,7 @@ class DurableTrainer(Trainer):
             return
         if not self.args.save_only_model:
             save_file(self._statistics(), written / STATISTICS_NAME)
-        seal(written, self._run_record())
+        seal(written, {**self._run_record(), "data_order": self._data_order})
         written.rename(final)
 
     def _check_finite_weights(self) -> None:
@@ -223,10 +279,13 @@ class DurableTrainer(Trainer):
         if self._staging or not self.args.should_save:
             self._write_model(folder)
         else:
-            if not self.args.overwrite_output_dir:
-                self._refuse_to_replace(folder)
-            with staged(folder) as temporary:
+            with self._lock(folder), staged(folder) as temporary:
+                if not self.args.overwrite_output_dir:
+                    self._refuse_to_replace(folder)
                 self._write_model(temporary)
+                if self._was_finished and _holds_same_weights(temporary, folder):  # its card may have gained results
+                    shutil.rmtree(temporary)
+                    temporary.mkdir()
             self._own_folders |= {folder}
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
