@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitInfo
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from .hub.card import CARD_NAME, hub_base, render_card
 from .hub.pushing import require_token, upload
 from .hub.staging import staged
 from .hub.tokenizers_by_name import own_tokenizer
 from .lm import modeling
+from .lm.checkpoints import read_config
 from .lm.configuration import LHTSConfig
 
 
@@ -76,7 +77,7 @@ def save_portable(
 
 
 def is_checkpoint(name: str | os.PathLike[str]) -> bool:
-    return PreTrainedConfig.get_config_dict(name)[0].get("model_type") == LHTSConfig.model_type
+    return read_config(name).get("model_type") == LHTSConfig.model_type
 
 
 def load_model(name: str | os.PathLike[str], **kwargs: Any) -> LHTSForCausalLM:

@@ -1,6 +1,5 @@
 """Declaring and checking an option. This imports no torch, so that `--help` can read options quickly."""
 
-import math
 from dataclasses import field
 from typing import Any, TypeVar
 
@@ -21,8 +20,8 @@ def checked_temperatures(name: str, given: object) -> list[float]:
     """A number, a sequence or an array as a list of temperatures."""
     given = given.tolist() if hasattr(given, "tolist") else given
     values: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
-    if not values or not all(isinstance(t, int | float) and t is not True and 0 < t < math.inf for t in values):
-        raise ValueError(f"`{name}` must hold finite numbers above 0, not {given!r}.")
+    if not values or not all(isinstance(t, int | float) and t is not True and 1e-6 <= t <= 1e6 for t in values):
+        raise ValueError(f"`{name}` must hold numbers above 0, between 1e-6 and 1e6, not {given!r}.")
     return [float(value) for value in values]
 
 

@@ -1,6 +1,5 @@
 """The settings of each benchmark. This imports no torch, so that `--help` can read it quickly."""
 
-import math
 from dataclasses import dataclass
 
 from ..options import check_whole, checked_temperatures, option
@@ -34,8 +33,8 @@ class BenchmarkOptions:
         if self.long_horizon_temperature is not None:
             checked_temperatures("long_horizon_temperature", self.long_horizon_temperature)
         values = self.temperature = self.temperatures
-        if not all(0 <= value < math.inf for value in values):
-            raise ValueError(f"`temperature` must be finite and 0 or more, not {values}.")
+        if not all(value == 0 or 1e-6 <= value <= 1e6 for value in values):
+            raise ValueError(f"`temperature` must be 0, or between 1e-6 and 1e6, not {values}.")
         if self.num_particles and set(values) != {1}:
             raise ValueError("Particles undo a myopic `temperature`. Remove it, and lower the long horizon one.")
         least = {"num_particles": 1, "limit": 2, "batch_size": 1, "seed": 0, "num_fewshot": 0}

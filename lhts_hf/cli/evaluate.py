@@ -56,16 +56,16 @@ def _card_folders(names: list[str]) -> list[str]:
 
 def _measure(options: EvaluateOptions, settings: EvaluationOptions, output: Path) -> Json:
     import torch
-    from transformers import PreTrainedConfig
 
     from ..evaluation.comparison import Comparison
     from ..evaluation.prompts import prompts_from_model, prompts_from_rows
     from ..evaluation.results import new_results, save_results
+    from ..lm.checkpoints import read_config
     from .machine import load_for_inference
 
     names = options.model or [DEFAULT_MODEL]
     for name in names:  # a mistyped last model should not cost the time of the first
-        if not PreTrainedConfig.get_config_dict(name)[0]:
+        if not read_config(name):
             raise ValueError(f"{name} holds no model: it has no config.json.")
     if options.chat and not options.prompts:
         raise ValueError("--chat needs --prompts.")

@@ -18,6 +18,12 @@ _COMMANDS = {
 }
 
 
+def _show_one_gpu() -> None:
+    """With no launcher, `Trainer` would take every GPU for DataParallel. CUDA reads this once, so it precedes torch."""
+    if "LOCAL_RANK" not in os.environ:
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+
+
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="lhts", description="Long Horizon Temperature Scaling.")
@@ -26,6 +32,8 @@ def main(argv: list[str] | None = None) -> None:
     for name, text in _COMMANDS.items():
         commands.add_parser(name, help=text)
     name = parser.parse_args(argv[:1]).command
+    if name == "train":
+        _show_one_gpu()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # samples hold any character, and not every terminal does
     warnings.formatwarning = lambda message, *args, **kwargs: f"warning: {message}\n"

@@ -3,6 +3,8 @@
 import argparse
 import dataclasses
 import json
+import math
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -47,20 +49,32 @@ def _config_flags(path: str, known: Sequence[str]) -> list[str]:
     return flags
 
 
+def number(text: str) -> float:
+    """`float` without nan. argparse shows this function's name in its error."""
+    if math.isnan(value := float(text)):
+        raise ValueError(text)
+    return value
+
+
 def parse(argv: Sequence[str], name: str, classes: Sequence[type]) -> Flags:
     """The values that the flags and the config file give. Defaults are left out."""
     from transformers import HfArgumentParser
 
     from ..data.report import suggestion
 
+    class Parser(HfArgumentParser):
+        def add_argument(self, *args: Any, **kwargs: Any) -> argparse.Action:
+            if kwargs.get("nargs") == "+":
+                kwargs["action"] = "extend"
+            if kwargs.get("type") is float:
+                kwargs["type"] = number
+            if args[0] == "--resume_from_checkpoint":
+                kwargs |= {"nargs": "?", "const": "true"}
+            return super().add_argument(*args, **{**kwargs, "default": argparse.SUPPRESS})
+
     usage = "%(prog)s [--config FILE] [flags]  (see --help)"
-    parser = HfArgumentParser(classes, prog=f"lhts {name}", usage=usage, allow_abbrev=False)  # type: ignore[arg-type]
+    parser = Parser(classes, prog=f"lhts {name}", usage=usage, allow_abbrev=False)  # type: ignore[arg-type]
     known = [field.name for cls in classes for field in dataclasses.fields(cls) if field.init]
-    for action in parser._actions:
-        action.default = argparse.SUPPRESS
-        if action.dest == "resume_from_checkpoint":
-            action.nargs = "?"
-            action.const = "true"
     parser.add_argument("--config", help=_CONFIG_HELP)
     if "--help_all" in argv:
         parser.print_help()
@@ -69,10 +83,13 @@ def parse(argv: Sequence[str], name: str, classes: Sequence[type]) -> Flags:
     if unknown:
         parser.error(f"unknown argument {unknown[0]}.{suggestion(unknown[0].split('=')[0].lstrip('-'), known)}")
     values = vars(given)
-    if (path := values.pop("config")) is not None:
+    if (path := values.pop("config", None)) is not None:
         parser.prog += f" --config {path}"
         values = {**vars(parser.parse_args(_config_flags(path, known))), **values}
-        del values["config"]
+    if re.search(
+        "[\\ud800-\\udfff]", "".join(values.get("prompt", ()))
+    ):  # how Python keeps bytes that it cannot decode
+        raise ValueError("--prompt is not valid UTF-8. Set your terminal to UTF-8, or give a file as --prompts.")
     return values
 
 

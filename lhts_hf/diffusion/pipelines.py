@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 
 from ..files import Json
 from ..hub.card import CARD_NAME
+from ..lm.base_models import explaining_damage
 from ..lm.versions import check_version
 from .card import render_card
 
@@ -78,7 +79,8 @@ def as_pipeline(model: DDPMPipeline | str | os.PathLike[str]) -> DDPMPipeline:
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
         read_record(name)
-        unet, scheduler = _load(name)
+        with explaining_damage(Path(name, "unet")), explaining_damage(Path(name, "scheduler")):
+            unet, scheduler = _load(name)
     elif set(getattr(model, "components", ())) == {"unet", "scheduler"} and hasattr(model.scheduler, "betas"):
         name = model.name_or_path
         unet = model.unet

@@ -1,12 +1,17 @@
 """Loading the reference model p, and making sure that it is the one a checkpoint means."""
 
 import copy
+import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils.hub import resolve_revision
@@ -19,6 +24,7 @@ Origin = dict[str, Any]  # a checkpoint's `name`, `revision` and `subfolder`, an
 
 REFERENCE_FOLDER = "reference"
 ACCESS_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
+_SETTINGS_FILES = ("*config.json", "tokenizer.json", "*.index.json")
 
 
 def is_adapter_weight(name: str) -> bool:
@@ -67,15 +73,36 @@ def check_is_base(network: nn.Module, config: LHTSConfig, description: str) -> N
         )
 
 
+def damaged(name: object, cause: object) -> OSError:
+    return OSError(f"The model {name} is damaged or incomplete: {cause}. Restore it, or use an earlier one.")
+
+
+@contextmanager
+def explaining_damage(name: str | os.PathLike[str]) -> Iterator[None]:
+    """If loading from `name` fails because of a broken file, say so in one line."""
+    try:
+        yield
+    except SafetensorError as error:
+        raise damaged(name, error) from error
+    except Exception as error:  # the libraries fail in many ways on a file that holds something else
+        for path in (path for pattern in _SETTINGS_FILES for path in Path(name).glob(pattern)):
+            with suppress(ValueError):
+                if isinstance(json.loads(path.read_bytes()), dict):
+                    continue
+            raise damaged(name, f"{path.name} does not hold a JSON object") from error
+        raise
+
+
 def load_causal_lm(name: str, **kwargs: Any) -> tuple[Network, str, str | None]:
     """A stock model from safetensors, with the name and revision that find it again."""
     access = {key: kwargs[key] for key in ("token", "local_files_only", "cache_dir") if key in kwargs}
     revision = resolve_revision(name, kwargs.pop("revision", None), **access)
     if revision is not None:
         kwargs["revision"] = revision
-    model, report = AutoModelForCausalLM.from_pretrained(
-        name, **{"use_safetensors": True, **kwargs, "output_loading_info": True}
-    )
+    with explaining_damage(name):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, **{"use_safetensors": True, **kwargs, "output_loading_info": True}
+        )
     if report["missing_keys"]:
         raise ValueError(
             f"{name} lacks weights for {sorted(report['missing_keys'])[:3]}, which would be random. "

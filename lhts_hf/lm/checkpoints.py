@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 from typing import Any, Self
 
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
@@ -19,6 +18,8 @@ from .base_models import (
     ModelOrName,
     Origin,
     base_weights,
+    damaged,
+    explaining_damage,
     is_adapter_weight,
     load_base,
 )
@@ -48,8 +49,10 @@ def _copy_code(folder: Path) -> None:
         shutil.copyfile(path, folder / path.name)
 
 
-def _damaged(name: str, cause: object) -> OSError:
-    return OSError(f"The checkpoint {name} is damaged or incomplete: {cause}. Restore it, or use an earlier one.")
+def read_config(name: str | os.PathLike[str], **kwargs: Any) -> dict[str, Any]:
+    """What any model's config.json holds. Empty if it has none."""
+    with explaining_damage(name):
+        return {**PreTrainedConfig.get_config_dict(name, **kwargs)[0]}
 
 
 class LHTSPreTrainedModel(PreTrainedModel):
@@ -85,7 +88,7 @@ class LHTSPreTrainedModel(PreTrainedModel):
         if isinstance(config, PreTrainedConfig):  # perhaps an instance of another copy of this code
             saved = config.to_dict()
         else:
-            saved = LHTSConfig.get_config_dict(config or name, **access)[0]
+            saved = read_config(config or name, **access)
         if saved.get("model_type") != LHTSConfig.model_type:
             raise ValueError(
                 f"{name} is not an LHTS checkpoint. To wrap a stock model, use `LHTSForCausalLM.from_base`."
@@ -96,17 +99,15 @@ class LHTSPreTrainedModel(PreTrainedModel):
         defaults = {key: kwargs.pop(key) for key in ("long_horizon_temperature", "num_particles") if key in kwargs}
         as_temperatures(defaults.get("long_horizon_temperature", 1), "long_horizon_temperature", 1)
         wants_report = kwargs.pop("output_loading_info", False)
-        try:
+        with explaining_damage(name):
             if config.kind != "adapter":
                 kwargs.update(config=config, output_loading_info=True, use_safetensors=True)
                 model, report = super().from_pretrained(name, **kwargs)
             else:
                 model, report = cls._from_adapter(name, config, access, ref_model, kwargs)
-        except SafetensorError as error:
-            raise _damaged(name, error) from error
         if report["missing_keys"] or report["unexpected_keys"]:
             wrong = sorted({*report["missing_keys"], *report["unexpected_keys"]})
-            raise _damaged(name, f"its weights do not match its config, at {wrong[:3]}")
+            raise damaged(name, f"its weights do not match its config, at {wrong[:3]}")
         vars(model.generation_config).update(defaults)
         model.origin = {"name": os.path.abspath(name) if os.path.isdir(name) else name, **access}
         if ref_model is not None and config.kind == "full":
