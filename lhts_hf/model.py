@@ -13,7 +13,8 @@ from .hub.pushing import require_token, upload
 from .hub.staging import staged
 from .hub.tokenizers_by_name import own_tokenizer
 from .lm import modeling
-from .lm.checkpoints import read_config
+from .lm.base_models import COPIED_BASE
+from .lm.checkpoints import location_options, read_config
 from .lm.configuration import LHTSConfig
 
 
@@ -48,6 +49,14 @@ class LHTSForCausalLM(modeling.LHTSForCausalLM):
 def embed_base(model: LHTSForCausalLM, always: bool = False) -> None:
     """From now on save p inside the checkpoint: if it is a local folder that others could not load, or `always`."""
     config = model.config
+    if copied := (config.card or {}).get(COPIED_BASE):
+        if not always:
+            raise PermissionError(
+                f"This model holds a copy of the weights of {copied}, since it could not refer to them by name, so "
+                "nothing was uploaded. If you may share them, save the model, run `lhts export` and publish that."
+            )
+        config.card = {key: value for key, value in (config.card or {}).items() if key != COPIED_BASE}
+        config.card["base_model"] = copied
     name = config.base_model_name_or_path
     if not name or not (always or os.path.isabs(name)):
         return
@@ -76,13 +85,13 @@ def save_portable(
         config.update(kept)
 
 
-def is_checkpoint(name: str | os.PathLike[str]) -> bool:
-    return read_config(name).get("model_type") == LHTSConfig.model_type
+def is_checkpoint(name: str | os.PathLike[str], **kwargs: Any) -> bool:
+    return read_config(name, **location_options(kwargs)).get("model_type") == LHTSConfig.model_type
 
 
 def load_model(name: str | os.PathLike[str], **kwargs: Any) -> LHTSForCausalLM:
     """A checkpoint as it was saved, or a stock model wrapped and untrained."""
-    if is_checkpoint(name):
+    if is_checkpoint(name, **kwargs):
         return LHTSForCausalLM.from_pretrained(name, **kwargs)
     return LHTSForCausalLM.from_base(name, **kwargs)
 

@@ -28,7 +28,8 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def do_POST(self):
-        path, body = urlparse(self.path).path, self.rfile.read(int(self.headers["Content-Length"]))
+        path = urlparse(self.path).path
+        body = self.rfile.read(int(self.headers["Content-Length"]))
         url = f"http://{self.headers['Host']}"
         if fault := self.server.faults.get(path.split("/")[-2]):  # "repos" or "commit"
             if fault == "drop":
@@ -64,6 +65,8 @@ class Handler(BaseHTTPRequestHandler):
         if not match or match[1] not in self.server.repos:
             return self.answer({}, 404, X_Error_Code="RepoNotFound")
         repo, route, revision, name = match.groups()
+        if repo in self.server.tokens and self.headers["Authorization"] != f"Bearer {self.server.tokens[repo]}":
+            return self.answer({}, 401, X_Error_Code="GatedRepo")
         files = self.server.history.get(revision, self.server.repos[repo])
         commit = commit_of(files)
         if route in (None, "revision"):
@@ -82,7 +85,12 @@ class Handler(BaseHTTPRequestHandler):
 @contextmanager
 def serve():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.repos, server.private, server.faults, server.history, server.commits = {}, {}, {}, {}, []
+        server.repos = {}
+        server.private = {}
+        server.faults = {}
+        server.history = {}
+        server.commits = []
+        server.tokens = {}  # the one token that may read a gated repository
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server

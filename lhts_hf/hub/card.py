@@ -11,11 +11,13 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from transformers.utils import cached_file
 
 from ..files import Json
+from ..lm.base_models import COPIED_BASE
 from ..lm.configuration import LHTSConfig
 
 CARD_NAME = "README.md"
 # The metadata in `config.card`, which stays true after more training.
-LASTING = ("license", "license_name", "license_link", "tags", "language", "datasets", "base_model")
+_METADATA = ("license", "license_name", "license_link", "tags", "language", "datasets", "base_model")
+LASTING = (*_METADATA, COPIED_BASE)
 MARKER = "<!-- lhts_hf rewrites this card on every save. Delete this line to keep your own edits. -->"
 PLACE = 'name = "."  # this folder'
 TAGS = ("lhts", "long-horizon-temperature-scaling")
@@ -37,10 +39,10 @@ def is_own_writing(path: Path) -> bool:
     return path.is_file() and MARKER.encode() not in path.read_bytes()
 
 
-def find_license(name: str | None) -> dict[str, str]:
+def find_license(name: str | None, **kwargs: Any) -> dict[str, str]:
     """The licence fields on a model's card. Empty if it has none, or cannot be reached."""
     try:
-        data = ModelCard.load(Path(str(cached_file(name, CARD_NAME)))).data.to_dict() if name else {}
+        data = ModelCard.load(Path(str(cached_file(name, CARD_NAME, **kwargs)))).data.to_dict() if name else {}
     except (OSError, ValueError, yaml.YAMLError):
         return {}
     return {key: value for key, value in data.items() if key.startswith("license") and key in LASTING}
@@ -171,7 +173,7 @@ def render_card(config: LHTSConfig, folded_temperature: float | None = None) -> 
     base = hub_base(config)
     title = f"LHTS for {base}" if base else "An LHTS model"
     metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", "base_model": base}
-    metadata |= {key: value for key, value in card.items() if key in LASTING}
+    metadata |= {key: value for key, value in card.items() if key in _METADATA}
     index = _model_index(card.get("results") or {})
     return fill_card(
         {**metadata, "model_name": title, "eval_results": index} if index else metadata,

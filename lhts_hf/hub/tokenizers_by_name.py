@@ -1,29 +1,33 @@
 """Finding a model's own tokenizer, and telling it from another."""
 
 from contextlib import suppress
-from typing import cast
+from typing import Any, cast
 
 from transformers import AutoTokenizer
 from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.utils import cached_file
 
-from ..lm.base_models import explaining_damage
+from ..lm.base_models import access_options, explaining_damage
 from ..lm.checkpoints import LHTSPreTrainedModel
 
 
-def find_tokenizer(*sources: tuple[str | None, str | None]) -> Tokenizer | None:
+def find_tokenizer(*sources: tuple[str | None, str | None], **kwargs: Any) -> Tokenizer | None:
     """The tokenizer of the first (name, revision) that has one, or None."""
     for name, revision in sources:
         with explaining_damage(name or ""), suppress(OSError):
-            if name and cached_file(name, "tokenizer_config.json", revision=revision):
-                return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+            if name and cached_file(name, "tokenizer_config.json", revision=revision, **kwargs):
+                return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False, **kwargs)
     return None
 
 
 def own_tokenizer(model: LHTSPreTrainedModel) -> Tokenizer | None:
     """The tokenizer saved with the model's checkpoint, else its base model's, else None."""
     checkpoint = (model.origin.get("name"), model.origin.get("revision"))
-    return find_tokenizer(checkpoint, (model.config.base_model_name_or_path, model.config.base_model_revision))
+    return find_tokenizer(
+        checkpoint,
+        (model.config.base_model_name_or_path, model.config.base_model_revision),
+        **access_options(model.origin),
+    )
 
 
 def check_tokenizer(tokenizer: object, expected: Tokenizer | None) -> None:

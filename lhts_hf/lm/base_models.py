@@ -23,8 +23,14 @@ ModelOrName = nn.Module | str | os.PathLike[str]
 Origin = dict[str, Any]  # a checkpoint's `name`, `revision` and `subfolder`, and the options for reaching the Hub
 
 REFERENCE_FOLDER = "reference"
+COPIED_BASE = "copied_base"  # a key of `config.card`
 ACCESS_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 _SETTINGS_FILES = ("*config.json", "tokenizer.json", "*.index.json")
+
+
+def access_options(options: Origin) -> Origin:
+    """Those of `options` that say how to reach the Hub. They are kept in memory, and never saved."""
+    return {key: options[key] for key in ACCESS_OPTIONS if options.get(key) is not None}
 
 
 def is_adapter_weight(name: str) -> bool:
@@ -141,7 +147,7 @@ def load_base(config: LHTSConfig, origin: Origin, ref_model: ModelOrName | None 
         model = as_plain_model(ref_model)
         check_is_base(model, config, "`ref_model`")
         return model
-    kwargs.update({key: origin[key] for key in ACCESS_OPTIONS if key in origin})
+    kwargs.update(access_options(origin))
     if ref_model is not None:
         name = os.fspath(ref_model)
     elif config.base_model_name_or_path is not None:
@@ -164,7 +170,13 @@ def load_base(config: LHTSConfig, origin: Origin, ref_model: ModelOrName | None 
     return model
 
 
-def pin_base(config: LHTSConfig, network: Network) -> None:
+def note_copied_base(config: LHTSConfig, name: str | None) -> None:
+    """Remember that the p saved inside this checkpoint is the Hub's model `name`, which is not ours to upload."""
+    if name and not (os.path.isabs(name) or os.path.exists(name)):
+        config.card = {**(config.card or {}), COPIED_BASE: name}
+
+
+def pin_base(config: LHTSConfig, network: Network, origin: Origin) -> None:
     """Record `network` as p. Its name is kept only if loading that name gives the very same weights."""
     own = checksums(network)
     name = config.base_model_name_or_path
@@ -173,8 +185,11 @@ def pin_base(config: LHTSConfig, network: Network) -> None:
     if not name:
         return
     try:
-        named, name, revision = load_causal_lm(name, revision=revision, trust_remote_code=False)
+        named, name, revision = load_causal_lm(
+            name, revision=revision, trust_remote_code=False, **access_options(origin)
+        )
     except (OSError, ValueError, RuntimeError):
+        note_copied_base(config, name)
         return
     found = checksums(named)
     exact = {torch.bfloat16: slice(0, 1), torch.float16: slice(1, 2)}.get(network.dtype, slice(0, 2))

@@ -17,6 +17,7 @@ from .base_models import (
     REFERENCE_FOLDER,
     ModelOrName,
     Origin,
+    access_options,
     base_weights,
     damaged,
     explaining_damage,
@@ -49,6 +50,11 @@ def _copy_code(folder: Path) -> None:
         shutil.copyfile(path, folder / path.name)
 
 
+def location_options(options: Origin) -> Origin:
+    """Those of `options` that a lookup of the same model's other files needs."""
+    return access_options(options) | {key: options[key] for key in ("revision", "subfolder") if options.get(key)}
+
+
 def read_config(name: str | os.PathLike[str], **kwargs: Any) -> dict[str, Any]:
     """What any model's config.json holds. Empty if it has none."""
     with explaining_damage(name):
@@ -59,7 +65,7 @@ class LHTSPreTrainedModel(PreTrainedModel):
     config_class = LHTSConfig
     config: LHTSConfig
     language_model: Network
-    origin: Origin  # where the checkpoint was loaded from. Empty for a model that was made in memory.
+    origin: Origin  # where the checkpoint was loaded from. After `from_base`, only how to reach the Hub.
 
     def reference(self) -> Policy:
         raise NotImplementedError
@@ -83,12 +89,10 @@ class LHTSPreTrainedModel(PreTrainedModel):
                 lm-evaluation-harness that pass options only here.
         """
         name = os.fspath(pretrained_model_name_or_path)
-        access = {key: kwargs[key] for key in (*ACCESS_OPTIONS, "revision", "subfolder") if kwargs.get(key)}
+        access = location_options(kwargs)
         config = kwargs.pop("config", None)
-        if isinstance(config, PreTrainedConfig):  # perhaps an instance of another copy of this code
-            saved = config.to_dict()
-        else:
-            saved = read_config(config or name, **access)
+        # A given config may be an instance of another copy of this code.
+        saved = config.to_dict() if isinstance(config, PreTrainedConfig) else read_config(config or name, **access)
         if saved.get("model_type") != LHTSConfig.model_type:
             raise ValueError(
                 f"{name} is not an LHTS checkpoint. To wrap a stock model, use `LHTSForCausalLM.from_base`."

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .adapter import inject_adapter
-from .base_models import ModelOrName, as_plain_model, load_base, load_causal_lm
+from .base_models import ModelOrName, access_options, as_plain_model, load_base, load_causal_lm
 from .checkpoints import LHTSPreTrainedModel
 from .conditioning import Lookahead, TemperaturePrefix, add_prefix
 from .configuration import LHTSConfig
@@ -103,6 +103,7 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
             base_model_revision=revision,
         )
         model = cls(config, network)
+        model.origin = access_options(kwargs)
         model.generation_config = sampling_defaults(network.generation_config)
         return model.eval()
 

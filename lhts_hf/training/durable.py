@@ -67,6 +67,16 @@ class _SeededByEpoch(Sampler):
         return iter(self.grouped)
 
 
+class _Secret(str):
+    """A token that is left out of training_args.bin, which `Trainer` writes into every folder and uploads."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()
+
+    def __deepcopy__(self, memo: object) -> str:
+        return self
+
+
 class DurableTrainer(Trainer):
     """Subclasses say what else a checkpoint holds, in `_run_record`, `_statistics` and `_restore`."""
 
@@ -81,6 +91,8 @@ class DurableTrainer(Trainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if isinstance(self.args.hub_token, str):
+            self.args.hub_token = _Secret(self.args.hub_token)
         self._signals = SaveOnSignal(self._sum_over_processes, self.accelerator.num_processes)
         self.add_callback(self._signals)
         self.callback_handler.callbacks.insert(0, StopIfFinished())  # before the others begin

@@ -10,7 +10,15 @@ from transformers.activations import NewGELUActivation
 
 from ..hub.card import find_license
 from ..lm.adapter import adapter_settings, inject_adapter
-from ..lm.base_models import ModelOrName, as_plain_model, load_base, load_causal_lm, pin_base
+from ..lm.base_models import (
+    ModelOrName,
+    access_options,
+    as_plain_model,
+    load_base,
+    load_causal_lm,
+    note_copied_base,
+    pin_base,
+)
 from ..lm.network import Network, check_separable
 from ..model import LHTSForCausalLM, load_model
 
@@ -60,15 +68,19 @@ def prepare_model(
         return
 
     as_plain_model(model.reference().network)
-    config.card = {**find_license(config.base_model_name_or_path), **(config.card or {})}
+    access = access_options(model.origin)
+    licence = find_license(config.base_model_name_or_path, revision=config.base_model_revision, **access)
+    config.card = {**licence, **(config.card or {})}
     if settings is not None:
-        pin_base(config, language_model)
+        pin_base(config, language_model, access)
         inject_adapter(language_model, settings)
         config.adapter = settings
     else:
         reference = language_model
         if isinstance(ref_model, str | os.PathLike):
-            reference, config.base_model_name_or_path, config.base_model_revision = load_causal_lm(os.fspath(ref_model))
+            reference, config.base_model_name_or_path, config.base_model_revision = load_causal_lm(
+                os.fspath(ref_model), **access
+            )
         elif ref_model is not None:
             if isinstance(ref_model, LHTSForCausalLM) and ref_model.config.kind == "untrained":
                 ref_model = ref_model.language_model
@@ -80,8 +92,9 @@ def prepare_model(
         if reference is not language_model:
             check_separable(reference, config.start_token_id)
             if reference.config.to_diff_dict() != language_model.config.to_diff_dict():
+                note_copied_base(config, config.base_model_name_or_path)
                 config.base_model_name_or_path = None  # a named p is loaded with q's config
-        pin_base(config, reference)
+        pin_base(config, reference, access)
         model.set_reference(_frozen(reference, language_model))
         config.base_finetuned = True
     if lookahead_rank is None:

@@ -12,9 +12,11 @@ import torch
 from diffusers import DDPMPipeline
 from huggingface_hub import constants
 from huggingface_hub.hf_api import api as default_client
+from transformers import AutoModelForCausalLM
 from transformers.utils.hub import hf_api
 
 from lhts_hf.cli.main import main
+from lhts_hf.model import load_model
 
 
 @pytest.fixture
@@ -114,7 +116,8 @@ def test_each_failure_is_explained_and_a_retry_is_safe(hub, trainer, way, monkey
 
 
 def test_private_never_uploads_to_a_public_repository(hub, trainer):
-    hub.repos["me/model"], hub.private["me/model"] = {}, False
+    hub.repos["me/model"] = {}
+    hub.private["me/model"] = False
     for push in (trainer.push_to_hub, lambda private: trainer.model.push_to_hub("me/model", private=private)):
         with pytest.raises(PermissionError, match="is public"):
             push(private=True)
@@ -122,7 +125,8 @@ def test_private_never_uploads_to_a_public_repository(hub, trainer):
 
 
 def test_a_push_keeps_a_card_written_on_the_hub_and_drops_weights_that_would_hide_its_own(hub):
-    hub.repos["me/model"], hub.private["me/model"] = {"README.md": b"My words.", "model.safetensors": b"old"}, False
+    hub.repos["me/model"] = {"README.md": b"My words.", "model.safetensors": b"old"}
+    hub.private["me/model"] = False
     tiny.learned(kind="full").push_to_hub("model", max_shard_size="10KB")
     assert hub.repos["me/model"]["README.md"] == b"My words."
     assert {"model.safetensors", "model.safetensors.index.json"} & set(hub.repos["me/model"]) == {
@@ -177,3 +181,48 @@ def test_links_become_real_files_and_are_never_written_through(hub, trainer, way
         links = [path.is_symlink() for path in (*folder.glob("*.py"), folder / "config.json")]
         assert len(links) > 1
         assert not any(links)
+
+
+@pytest.fixture
+def gated(hub, base_folder, tmp_path, monkeypatch):
+    """The options that reach the gated model me/base."""
+    monkeypatch.chdir(tmp_path)
+    hub.repos["me/base"] = {path.name: path.read_bytes() for path in Path(base_folder).iterdir()}
+    hub.repos["me/base"]["README.md"] = b"---\nlicense: mit\n---\n"
+    hub.private["me/base"] = False
+    hub.tokens["me/base"] = "made-up-token"
+    return {"token": "made-up-token", "cache_dir": str(tmp_path / "own_cache")}
+
+
+@pytest.mark.parametrize("kind", ["adapter", "full"])
+def test_hub_options_reach_every_lookup_and_are_never_stored(hub, gated, kind):
+    parts = {"peft_config": tiny.lora() if kind == "adapter" else None}
+    settings = {"save_strategy": "steps", "hub_token": gated["token"], "hub_model_id": "me/model"}
+    trainer = tiny.trainer("out", load_model("me/base", **gated), parts=parts, **settings)
+    trainer.train()
+    trainer.push_to_hub()
+    files = hub.repos["me/model"]
+    assert "tokenizer.json" in files
+    assert not any(name.startswith("reference/") for name in files)
+    assert b"license: mit" in files["README.md"]
+    assert json.loads(files["config.json"])["base_model_name_or_path"] == "me/base"
+    assert not any(b"made-up-token" in path.read_bytes() for path in Path("out").rglob("*") if path.is_file())
+    assert not Path("cache/models--me--base").exists()
+    loaded = load_model("out", **gated)
+    torch.testing.assert_close(loaded.reference().network.state_dict(), trainer.model.reference().network.state_dict())
+
+
+def test_a_hub_model_that_cannot_be_found_again_is_uploaded_only_on_request(hub, gated, monkeypatch):
+    monkeypatch.setenv("LHTS_TRACEBACK", "1")
+    base = AutoModelForCausalLM.from_pretrained("me/base", **gated)
+    trainer = tiny.trainer("out", base, parts={"peft_config": tiny.lora()}, hub_model_id="me/model")
+    trainer.train()
+    trainer.save_model()
+    for push in (publish, trainer.push_to_hub, lambda: trainer.model.push_to_hub("me/model")):
+        with pytest.raises(PermissionError, match="weights of me/base"):
+            push()
+    assert "me/model" not in hub.repos
+    main(["export", "--model", "out", "--output_dir", "whole"])
+    publish(folder="whole")
+    assert "reference/model.safetensors" in hub.repos["me/model"]
+    assert b"base_model: me/base" in hub.repos["me/model"]["README.md"]
