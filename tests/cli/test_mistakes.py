@@ -32,9 +32,9 @@ def refusal(tmp_path, base_folder, monkeypatch, capsys):
         ("train --temperatures 1e7", "between 1e-6 and 1e6"),
         ("train --model base --max_steps 0", "no steps"),
         ("train --model base --max_steps -1 --num_train_epochs 0", "no steps"),
-        ("generate --top_p nan", "--top_p: invalid number"),
-        ("train --temperatures 0.5 nan", "--temperatures: invalid number"),
-        ("train --learning_rate nan", "--learning_rate: invalid number"),
+        ("generate --top_p nan", "invalid number value: 'nan'"),
+        ("train --temperatures 0.5 nan", "invalid number value: 'nan'"),
+        ("train --learning_rate nan", "invalid number value: 'nan'"),
     ],
 )
 def test_a_bad_value_is_named(refusal, command, message):

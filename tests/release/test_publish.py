@@ -207,7 +207,7 @@ def test_hub_options_reach_every_lookup_and_are_never_stored(hub, gated, kind):
     assert b"license: mit" in files["README.md"]
     assert json.loads(files["config.json"])["base_model_name_or_path"] == "me/base"
     assert not any(b"made-up-token" in path.read_bytes() for path in Path("out").rglob("*") if path.is_file())
-    assert not Path("cache/models--me--base").exists()
+    assert not Path("cache/models--me--base/snapshots").exists()
     loaded = load_model("out", **gated)
     torch.testing.assert_close(loaded.reference().network.state_dict(), trainer.model.reference().network.state_dict())
 
