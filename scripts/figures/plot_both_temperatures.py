@@ -81,7 +81,8 @@ def main() -> None:
         result = measure(model, sampler, 4 * options.samples, 1)
         figures = " | ".join(show(result[key], 3) for key in ("log_likelihood", "distinct", "entropy", "repetition_4"))
         print(f"| {name} | {sampler.long_horizon_temperature or ''} | {sampler.myopic_temperature} | {figures} |")
-        print(*own_tokenizer(model).batch_decode(result["tokens"]), sep="\n")
+        if tokenizer := own_tokenizer(model):
+            print(*tokenizer.batch_decode(result["tokens"]), sep="\n")
 
 
 if __name__ == "__main__":
