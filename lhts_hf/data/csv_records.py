@@ -60,11 +60,12 @@ def _as_header(number: int, text: str, wanted: Wanted) -> Header:
 def find_header(lines: list[Header], wanted: Wanted, place: str) -> Header:
     """The first line that names the wanted columns, unless a neighbour could as well be the header."""
     header = max(lines, key=lambda line: wanted.fit(line.names))
-    if not wanted.fit(header.names):
+    if not (fit := wanted.fit(header.names)):
         likely = max(lines[:3], key=lambda line: min(2, line.width))
         raise wanted.missing(likely.names, f"{place} {likely.line}")
     index = lines.index(header)
-    rivals = [line for line in lines[index + 1 : index + 2] if wanted.fit(line.names) and line.width > header.width]
+    rivals = [line for line in lines[index + 1 : index + 2] if wanted.fit(line.names) >= fit]
+    rivals = [line for line in rivals if line.width > header.width]
     # Under a line of the same shape, a cell such as "text" may be data.
     shape = (header.line - 1, header.delimiter, header.width, header.padded)
     rivals += [line for line in lines if (line.line, line.delimiter, line.width, line.padded) == shape and shape[2] > 1]
@@ -85,6 +86,8 @@ def table_records(
     names = [name.strip() for name in header.names]
     named = max(count for count, name in enumerate(names, 1) if name)
     needed = 1 + max(map(names.index, wanted.required(names, f"{place} {header.line}")), default=0)
+    if wanted.any_of:  # every column is kept, so one whose name is taken gets its position too
+        names = [f"{name}.{index + 1}" if name in names[:index] else name for index, name in enumerate(names)]
     for number in range(1, header.line):
         report.skip("above the header", f"{place} {number}")
     for number, cells in rows:

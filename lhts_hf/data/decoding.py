@@ -10,19 +10,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import pyarrow as pa
 from bs4 import UnicodeDammit
 
 from .report import Report
 
 BLOCK_BYTES = 1 << 16
+_ZSTANDARD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # the second is how pzstd begins
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
+    """Open a file for reading, unpacking it if it is gzip or Zstandard."""
     with path.open("rb") as file:
+        is_gzip = file.peek(2).startswith(b"\x1f\x8b")
+        if not is_gzip and not file.peek(4).startswith(_ZSTANDARD):
+            yield file
+            return
         try:
-            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            yield gzip.GzipFile(fileobj=file) if is_gzip else io.BufferedReader(pa.CompressedInputStream(file, "zstd"))
+        except (EOFError, OSError, zlib.error) as error:
             raise ValueError(f"{path}: the packed data is damaged or cut short ({error}). Fetch it again.") from None
 
 

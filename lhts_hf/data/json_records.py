@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self, TextIO
 
-from .columns import MAX_ROW_CHARS, Record, Wanted
+from .columns import MAX_ROW_CHARS, OWN_NAMES, Record, Wanted
 from .decoding import BLOCK_BYTES, open_text
 from .report import Report, shorten
 
@@ -61,10 +61,18 @@ def read_json(path: Path, wanted: Wanted, report: Report) -> Iterator[Record]:
 
 def _wrapper_key(value: object, wanted: Wanted) -> str | None:
     """Find the rows in a file such as {"version": 1, "data": [{"text": ...}, ...]}."""
-    if not isinstance(value, dict) or wanted.fit(value):
+    if not isinstance(value, dict):
         return None
     keys = [key for key, rows in value.items() if isinstance(rows, list) and any(isinstance(r, dict) for r in rows)]
-    return keys[0] if len(keys) == 1 and all(isinstance(row, dict | None) for row in value[keys[0]]) else None
+    if len(keys) != 1 or not all(isinstance(row, dict | None) for row in value[keys[0]]):
+        return None
+    # {"conversations": [...]} is one row if it holds messages, and a wrapper if it holds rows.
+    is_row = wanted.fit(value) and (
+        wanted.text_column
+        or Wanted(any_of=OWN_NAMES).fit(value)
+        or not any(wanted.fit(r or {}) for r in value[keys[0]])
+    )
+    return None if is_row else keys[0]
 
 
 def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:

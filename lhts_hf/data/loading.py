@@ -5,14 +5,17 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import datasets
 
 from ..files import write_text
-from .columns import Record, Row, Wanted, clean_rows, features_of
+from .arrow import features_of, stored
+from .columns import Record, Row, Wanted
 from .formats import read_dataset, read_file
 from .report import Report
+from .rows import clean_rows
 from .sources import Source, names_in, resolve
 
 
@@ -36,13 +39,13 @@ def load_rows(
     reader = Reader(source, split, config_name, Wanted(text_column), streaming)
     features = features_of(next(reader.rows(Report())))
     if streaming:
-        return datasets.IterableDataset.from_generator(reader.logged_rows, features=features)
+        return datasets.IterableDataset.from_generator(partial(_stored_rows, reader, features), features=features)
     key = reader.fingerprint()
     saved_report = Path(datasets.config.HF_DATASETS_CACHE, "lhts_hf", key, "report.json")
 
     def generate() -> Iterator[Row]:
         report = Report()
-        yield from reader.rows(report)
+        yield from (stored(row, features) for row in reader.rows(report))
         write_text(saved_report, json.dumps(asdict(report)))
 
     try:
@@ -55,6 +58,10 @@ def load_rows(
     return dataset
 
 
+def _stored_rows(reader: "Reader", features: datasets.Features) -> Iterator[Row]:
+    return (stored(row, features) for row in reader.logged_rows())
+
+
 def iter_rows(
     source: Source,
     *,
@@ -63,7 +70,7 @@ def iter_rows(
     text_column: str | None = None,
     streaming: bool = False,
 ) -> Iterator[Row]:
-    """Yield the rows of `load_rows` as they are asked for. `streaming` keeps a Hub data set from being downloaded."""
+    """Yield clean rows as they are asked for. `streaming` keeps a Hub data set from being downloaded."""
     return Reader(source, split, config_name, Wanted(text_column), streaming).logged_rows()
 
 

@@ -1,33 +1,37 @@
 """Whole data sets of token ids, and batches of them."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from typing import Any, TypeAlias
 
 import datasets
+import pyarrow as pa
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from .tokenizing import IGNORED, SKIPPED, TEMPERATURE, Row, RowTokenizer, report_outcomes
+from .arrow import features_of, has_structs, stored, without_padding
+from .columns import TEMPERATURE, Row, Wanted
+from .report import Report
+from .rows import clean_row, clean_rows, empty_column, is_chat
+from .tokenizing import IGNORED, SKIPPED, RowTokenizer, report_outcomes
 
 Prepared: TypeAlias = datasets.Dataset | datasets.IterableDataset
 _EMPTY = "The data set has no rows to train on. Check the source, and that some labels are not -100."
 _ROWS_IN_MEMORY = 16  # one row may be a whole book
 
 
-def _plain_rows(rows: Iterable[Row]) -> Iterator[dict[str, Any]]:
-    columns = None
-    for row in rows:
-        if not hasattr(row, "items"):
-            raise ValueError(f"Rows must be dicts such as {{'text': ...}}, not {type(row).__name__}.")
-        columns = columns or set(row)
-        if set(row) != columns:
-            raise ValueError(f"Rows have different columns: {sorted(columns)} and {sorted(row)}. Give all the same.")
-        yield {name: value.tolist() if hasattr(value, "tolist") else value for name, value in row.items()}
+def _cleaned(rows: Iterable[Row]) -> Iterator[Row]:
+    """Clean rows. Empty ones stay, to be counted with the others that have nothing to train on."""
+    report = Report()
+    records = ((f"Row {number}", row) for number, row in enumerate(rows, 1))
+    try:
+        yield from clean_rows(records, Wanted(), report, keep_empty=True)
+    finally:
+        report.log("The data")
 
 
 def as_dataset(data: Any) -> Prepared:
@@ -35,21 +39,57 @@ def as_dataset(data: Any) -> Prepared:
     if isinstance(data, dict | str):
         raise ValueError("Give one data set of rows, such as `dataset['train']`, not a dict of splits or a path.")
     if isinstance(data, Prepared):
-        return data.with_format(None)
+        return _without_structs(data.with_format(None))
     if isinstance(data, torch.utils.data.IterableDataset):
-        return datasets.IterableDataset.from_generator(partial(_plain_rows, data))
-    return datasets.Dataset.from_list(list(_plain_rows(data[index] for index in range(len(data)))))
+        return datasets.IterableDataset.from_generator(partial(_cleaned, data))
+    rows = list(_cleaned(data[index] for index in range(len(data))))
+    features = features_of(first_row(rows))
+    return datasets.Dataset.from_list([stored(row, features) for row in rows], features)
 
 
-def first_row(dataset: Prepared) -> Row:
-    for row in dataset:
-        return row
-    raise ValueError(_EMPTY)
+def _without_structs(data: Prepared) -> Prepared:
+    """Undo Arrow's padding of a chat's objects, while the schema still says which nulls are padding."""
+    schema = data.features.arrow_schema if data.features else None
+    if schema is None or not any(map(has_structs, schema.types)) or not is_chat(first := first_row(data)):
+        return data
+    if isinstance(data, datasets.IterableDataset):
+        return data.map(partial(without_padding, schema=schema))
+    report = Report()
+    clean_row(data[0], "Row 1", Wanted(), report)
+    report.log("The data")
+    features = features_of(first)
+    return data.map(
+        partial(_restored, schema=schema, features=features),
+        with_indices=True,
+        remove_columns=data.column_names,
+        features=features,
+        writer_batch_size=_ROWS_IN_MEMORY,
+        desc="Reading chats",
+    )
 
 
-def _tokenize_batch(batch: Any, tokenize: RowTokenizer, names: list[str]) -> dict[str, list[Any]]:
+def _restored(row: Row, index: int, schema: pa.Schema, features: datasets.Features) -> Row:
+    return stored(clean_row(without_padding(row, schema), f"Row {index + 1}", Wanted(), Report()), features)
+
+
+def first_row(dataset: Iterable[Row]) -> Row:
+    """The clean row that shows what kind of data this is: the first that is not empty, if one comes soon."""
+    first = None
+    for number, record in enumerate(islice(dataset, 1000), 1):
+        row = clean_row(record, f"Row {number}", Wanted(), Report())
+        if not empty_column(row):
+            return row
+        first = first or row
+    if first is None:
+        raise ValueError(_EMPTY)
+    return first
+
+
+def _tokenize_batch(
+    batch: Mapping[str, Sequence[object]], indices: list[int], tokenize: RowTokenizer, names: list[str]
+) -> dict[str, list[object]]:
     rows = (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
-    made = [piece for row in rows for piece in tokenize(row)]
+    made = [piece for index, row in zip(indices, rows, strict=True) for piece in tokenize(row, f"Row {index + 1}")]
     return {name: [piece[name] for piece in made] for name in names}
 
 
@@ -65,7 +105,7 @@ class _TokenizedStream(torch.utils.data.IterableDataset):
     tokenize: RowTokenizer
     endless: bool
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Row]:
         for epoch in count() if self.endless else [0]:
             self.rows.set_epoch(epoch)
             pieces = self._one_pass()
@@ -76,11 +116,11 @@ class _TokenizedStream(torch.utils.data.IterableDataset):
             yield first
             yield from pieces
 
-    def _one_pass(self) -> Iterator[dict[str, Any]]:
+    def _one_pass(self) -> Iterator[Row]:
         counts: Counter[int] = Counter()
         try:
-            for row in self.rows:
-                for piece in self.tokenize(row):
+            for number, row in enumerate(self.rows, 1):
+                for piece in self.tokenize(row, f"Row {number}"):
                     counts[piece["outcome"]] += 1
                     if piece.pop("outcome") != SKIPPED:
                         yield piece
@@ -90,7 +130,8 @@ class _TokenizedStream(torch.utils.data.IterableDataset):
 
 def tokenize_dataset(dataset: Prepared, tokenize: RowTokenizer, endless: bool = False) -> Any:
     """Rows of `input_ids` and `labels`, and `long_horizon_temperature` if the data has it. Streams stay streams."""
-    names = list(next(tokenize(first_row(dataset))))
+    names = ["input_ids", "labels", "outcome", *[TEMPERATURE] * (TEMPERATURE in first_row(dataset))]
+    next(tokenize(next(iter(dataset)), "Row 1"))  # errors and warnings come now, even for a stream or from the cache
     if isinstance(dataset, datasets.IterableDataset):
         return _TokenizedStream(dataset, tokenize, endless)
     ids = datasets.List(datasets.Value("int32"))
@@ -99,6 +140,7 @@ def tokenize_dataset(dataset: Prepared, tokenize: RowTokenizer, endless: bool = 
         _tokenize_batch,
         fn_kwargs={"tokenize": tokenize, "names": names},
         batched=True,
+        with_indices=True,
         batch_size=_ROWS_IN_MEMORY,
         writer_batch_size=_ROWS_IN_MEMORY,
         remove_columns=dataset.column_names,
@@ -118,7 +160,7 @@ def tokenize_dataset(dataset: Prepared, tokenize: RowTokenizer, endless: bool = 
 def collate(rows: list[Row]) -> dict[str, Tensor]:
     """Pad on the right. Padding is known by the mask alone, so a real end token that equals the pad id is trained."""
 
-    def padded(values: Iterable[Any], fill: int) -> Tensor:
+    def padded(values: Iterable[Sequence[int]], fill: int) -> Tensor:
         return pad_sequence([torch.as_tensor(row) for row in values], batch_first=True, padding_value=fill).long()
 
     batch = {

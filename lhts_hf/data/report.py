@@ -1,6 +1,7 @@
 """What a reader tells the user: where a fault is, and what was skipped or assumed."""
 
 import difflib
+import functools
 import logging
 import re
 from collections import Counter
@@ -41,7 +42,8 @@ class Report:
             logger.warning(message)
 
 
-def normalise(name: object) -> str:
+@functools.lru_cache(maxsize=1024)
+def normalise(name: str) -> str:
     """Fold the spellings of a name together: `Input IDs`, `input-ids` and ` input_ids `."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,8 +63,27 @@ def resolve(source: Source, split: str | None, config_name: str | None, streamin
         ):
             parts.append(_from_disk(path, split))
         else:
-            parts.extend(files_in_split(path, split, report, READERS, format_of))
+            parts.extend(_data_files(path, split, report))
     return parts
+
+
+def _data_files(folder: Path, split: str | None, report: Report) -> list[Path]:
+    """Beside other data, Markdown is usually notes, and a workbook or a .zst file is usually a copy of it."""
+    for left_out in ((".md", ".markdown", ".xlsx", ".zst", ".zstd"), (".md", ".markdown"), ()):
+
+        def kind_of(path: Path, left_out: Collection[str] = left_out) -> str:
+            return "" if {path.suffix.lower(), format_of(path)} & set(left_out) else format_of(path)
+
+        if any(kind_of(path) in READERS for path in _files_in(folder)):
+            break
+    return files_in_split(folder, split, report, READERS, kind_of)
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.rglob("*")):
+        is_hidden = any(part.startswith((".", "__", "~$")) for part in path.relative_to(folder).parts)
+        if not (path.is_dir() or is_hidden or _NOT_DATA.fullmatch(path.name)):
+            yield path
 
 
 def _is_hub_id(name: str | os.PathLike[str]) -> bool:
@@ -120,10 +139,8 @@ def files_in_split(
     """The files of one of `kinds` that their names, or those of their folders, put in the split."""
     groups: dict[str | None, list[Path]] = {}
     unknown = []
-    for path in sorted(folder.rglob("*")):
+    for path in _files_in(folder):
         relative = path.relative_to(folder)
-        if path.is_dir() or _NOT_DATA.fullmatch(path.name) or any(p.startswith((".", "__")) for p in relative.parts):
-            continue
         if kind_of(path) in kinds:
             groups.setdefault(_split_of(relative, split), []).append(path)
         else:

@@ -2,18 +2,27 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import TYPE_CHECKING, Any
 
 from ..lm.prefix import check_context
 from ..lm.temperatures import as_temperatures
+from .chats import Message
+from .columns import MASKS, TEMPERATURE, Row, Wanted
+from .report import Report
+from .rows import TEMPLATE_OPTIONAL, clean_row, empty_column, is_chat
+from .templates import Chat, shared_length
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
 IGNORED = -100
-TEMPERATURE = "long_horizon_temperature"
-Row = Mapping[str, Any]
+# Token ids without the start token, their labels, and what was done to make them fit.
+Piece = tuple[list[int], list[int], int]
 
 WHOLE, SPLIT, CONTINUED, CUT_PROMPT, CUT_COMPLETION, SKIPPED = range(6)
 _OUTCOMES = {
@@ -31,30 +40,21 @@ def report_outcomes(counts: Counter[int]) -> None:
             logger.warning("%d of %d rows %s.", counts[outcome], counts.total() - counts[CONTINUED], what)
 
 
-def kind_of(row: Row) -> str:
-    """Which columns a row is read from: input_ids, messages, completion (with prompt), prompt or text."""
-    if "text" in row and "prompt" in row and not {"input_ids", "messages", "completion"} & set(row):
-        raise ValueError("The data has both `text` and `prompt` columns. Remove the one that should not be used.")
-    for name in ("input_ids", "messages", "completion", "prompt", "text"):
-        if name in row and (name != "completion" or "prompt" in row):
-            return name
-    raise ValueError(
-        "Rows need `text`, `prompt` (with or without `completion`), `messages` or `input_ids`. "
-        f"Columns found: {', '.join(map(repr, row))}. Rename the column to use."
-    )
-
-
 def is_prompt_only(row: Row) -> bool:
-    kind = kind_of(row)
-    return kind == "prompt" or (kind == "messages" and not _ends_with_reply(row["messages"]))
+    row = clean_row(row, "The data", Wanted(), Report())
+    return not _turns(row)[1] if "messages" in row else "prompt" in row and "completion" not in row
 
 
-def _ends_with_reply(messages: Any) -> bool:
-    return bool(messages) and messages[-1]["role"] == "assistant"
+def _turns(row: Row) -> tuple[list[Message], list[Message]]:
+    """The messages of a clean chat row's prompt, and those of its completion."""
+    if "messages" in row:
+        messages = row["messages"]
+        return (messages[:-1], messages[-1:]) if messages and messages[-1]["role"] == "assistant" else (messages, [])
+    return _as_messages(row["prompt"], "user"), _as_messages(row.get("completion") or [], "assistant")
 
 
-def _as_messages(value: Any, role: str) -> list[Any]:
-    return [{"role": role, "content": value}] if isinstance(value, str) else list(value)
+def _as_messages(value: str | list[Message], role: str) -> list[Message]:
+    return [{"role": role, "content": value}] if isinstance(value, str) else value
 
 
 @dataclass
@@ -64,19 +64,28 @@ class RowTokenizer:
     With `prompt_length` set, only prompts are made, and a row that has no prompt gives that many of its first tokens.
     """
 
-    tokenizer: Any
+    tokenizer: "PreTrainedTokenizerBase | None"
     start_token_id: int
     end_token_ids: list[int]
     vocabulary_size: int
     max_length: int
     prompt_length: int | None = None
-    strict_limit: int | None = (
-        None  # ready-made `input_ids` longer than this are an error, and are otherwise kept whole
-    )
+    # Ready-made `input_ids` that are not split are kept whole, and are an error if longer than `strict_limit`.
+    strict_limit: int | None = None
     split_input_ids: bool = True
+    _logged: list[str] = field(default_factory=list, init=False, repr=False, compare=False)
 
-    def __call__(self, row: Row) -> Iterator[dict[str, Any]]:
-        prompt, completion = self._parts(row)
+    def __call__(self, row: Row, where: str = "The data") -> Iterator[dict[str, Any]]:
+        """Tokenize a row of any layout. `where` names it in errors and warnings."""
+        report = Report()
+        row = clean_row(row, where, Wanted(), report)
+        empty = empty_column(row)
+        is_useless = self.prompt_length is None and empty is not None and not row[empty]
+        prompt, completion = ([], []) if is_useless else self._parts(row, where, report)
+        for remark in report.notes:
+            if remark not in self._logged:
+                self._logged.append(remark)
+                logger.warning("%s: %s", where, remark)
         if wrong := [token for token in prompt + completion if not 0 <= token < self.vocabulary_size]:
             raise ValueError(
                 f"Token id {wrong[0]} is outside the model's {self.vocabulary_size} tokens. Use the model's own "
@@ -84,10 +93,10 @@ class RowTokenizer:
             )
         extra = {}
         if TEMPERATURE in row:
-            extra[TEMPERATURE] = float(as_temperatures(row[TEMPERATURE], TEMPERATURE, 1))
+            extra[TEMPERATURE] = float(as_temperatures(1.0 if is_useless else row[TEMPERATURE], TEMPERATURE, 1))
         if self.prompt_length is not None:
             pieces = self._prompts(row, prompt, completion)
-        elif kind_of(row) in ("text", "input_ids"):
+        elif not is_useless and ("text" in row or "input_ids" in row):
             pieces = self._windows(row, prompt + completion)
         else:
             pieces = self._pairs(prompt, completion)
@@ -98,57 +107,73 @@ class RowTokenizer:
                 outcome = SKIPPED
             yield {"input_ids": [self.start_token_id, *ids], "labels": [IGNORED, *labels], "outcome": outcome, **extra}
 
-    def _encode(self, text: Any) -> list[int]:
-        if not isinstance(text, str):
-            raise ValueError(f"Expected text, but a row holds {type(text).__name__} {str(text)[:40]!r}. Fix that row.")
+    def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer()(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def _tokenizer(self) -> Any:
+    def _tokenizer(self) -> "PreTrainedTokenizerBase":
         if self.tokenizer is None:
             raise ValueError("Rows of text need a tokenizer. Pass it as `processing_class=`, or give `input_ids`.")
         return self.tokenizer
 
-    def _chat(self, messages: list[Any], add_generation_prompt: bool) -> list[int]:
-        if not self._tokenizer().chat_template:
-            raise ValueError("Chat rows need a tokenizer with a chat template. Use a chat model, or give plain text.")
-        options = {"tokenize": False, "add_generation_prompt": add_generation_prompt}
-        return self._encode(self.tokenizer.apply_chat_template(messages, **options))
-
-    def _parts(self, row: Row) -> tuple[list[int], list[int]]:
+    def _parts(self, row: Row, where: str, report: Report) -> tuple[list[int], list[int]]:
         """The prompt and the completion, without the start token."""
-        kind = kind_of(row)
-        if kind == "input_ids":
+        if "input_ids" in row:
             ids, labels = self._given_ids(row)
             begin = next((i for i, label in enumerate(labels) if label != IGNORED), len(ids))
             return ids[:begin], ids[begin:]
-        prompt, reply = ("", row["text"] or "") if kind == "text" else (row.get("prompt"), row.get("completion"))
-        if kind == "messages":
-            messages = list(row["messages"] or [])
-            prompt, reply = (messages[:-1], messages[-1:]) if _ends_with_reply(messages) else (messages, None)
-        if isinstance(prompt, list) or isinstance(reply, list):
-            if not prompt:
-                raise ValueError("A chat row has no message before the reply. Add one, or remove the row.")
-            turns = _as_messages(prompt, "user")
-            lead = self._chat(turns, True)
-            whole = self._chat(turns + _as_messages(reply, "assistant"), False) if reply else lead
-        else:
-            lead = self._encode(prompt)
-            whole = self._encode(f"{prompt}{reply}" if isinstance(reply, str) else reply) if reply else lead
+        lead, body, text = self._texts(row, where, report)
+        whole = self._encode(text)
         begin = int(whole[:1] == [self.start_token_id])
-        shared = next((i for i, (a, b) in enumerate(zip(lead, whole, strict=False)) if a != b), len(lead))
-        split = max(begin, shared)  # a token that spans the boundary is the completion's
-        completion = whole[split:]
-        if kind != "text":  # drop what a template writes after the end of the reply
-            end = next((i for i, token in enumerate(completion) if token in self.end_token_ids), len(completion))
-            completion = completion[: end + 1]
+        # A token that spans the boundary is the completion's.
+        split = max(begin, shared_length(whole if lead == text else self._encode(lead), whole))
+        last = split if body == lead else len(whole) if body == text else shared_length(self._encode(body), whole)
+        # Drop what a template writes after the end of the last reply.
+        end = next((i for i in range(max(split, last), len(whole)) if whole[i] in self.end_token_ids), len(whole))
+        completion = whole[split : end + 1]
         if completion and completion[-1] not in self.end_token_ids:
             completion += self.end_token_ids[:1]
         return whole[begin:split], completion
 
+    def _texts(self, row: Row, where: str, report: Report) -> tuple[str, str, str]:
+        """The row's text up to its completion, up to where an end token would be its last, and as a whole."""
+        if "text" in row:
+            return "", row["text"], row["text"]
+        if not is_chat(row):
+            prompt = row["prompt"]
+            reply = row.get("completion", "")
+        elif row.get("messages") == [] or (row.get("prompt") == [] and not row.get("completion")):
+            prompt = reply = ""
+        elif row.get(TEMPLATE_OPTIONAL) and not self._tokenizer().chat_template:
+            report.note("the model has no chat template, so a question and its answer are joined as text.", where)
+            prompt = "".join(f"{message['content']}\n" for message in row["messages"][:-1])
+            reply = row["messages"][-1]["content"]
+        else:
+            return self._chat_texts(row, where, report)
+        return prompt, prompt + reply.rstrip()[:-1], prompt + reply
+
+    def _chat_texts(self, row: Row, where: str, report: Report) -> tuple[str, str, str]:
+        turns, replies = _turns(row)
+        if not turns:
+            raise ValueError(f"{where}: a chat has no message before the reply. Add one, or remove the row.")
+        chat = Chat(self._tokenizer(), row, where, report)
+        messages = turns if self.prompt_length is not None else turns + replies
+        text = chat.render(messages, add_generation_prompt=messages is turns or not replies)
+        chat.report_unused(messages, text)
+        if len(messages) == len(turns):
+            return text, text, text
+        start = chat.start_of(len(turns), messages, text)
+        last = chat.start_of(len(messages) - 1, messages, text) if len(replies) > 1 else start
+        content = messages[-1].get("content")
+        # An end token that the reply only mentions does not end it.
+        ends = self._tokenizer().convert_ids_to_tokens(self.end_token_ids)
+        if isinstance(content, str) and any(end and end in content for end in ends) and content.strip() in text[last:]:
+            last = text.index(content.strip(), last) + len(content.strip()) - 1
+        return text[:start], text[:last], text
+
     def _given_ids(self, row: Row) -> tuple[list[int], list[int]]:
         """A tokenized row without its padding and its start token."""
-        ids = list(row["input_ids"] or [])
-        labels = ids if row.get("labels") is None else list(row["labels"])
+        ids = row["input_ids"]
+        labels = row.get("labels") or ids
         if len(labels) != len(ids) or any(
             label not in (token, IGNORED) for token, label in zip(ids, labels, strict=True)
         ):
@@ -156,27 +181,26 @@ class RowTokenizer:
         positions = row.get("position_ids")
         if len(row.get("seq_lengths") or []) > 1 or (positions and list(positions) != list(range(len(ids)))):
             raise ValueError("Packed rows are not supported, as each sequence needs its own prefix. Turn packing off.")
-        for name in ("completion_mask", "assistant_masks"):
-            if row.get(name) is not None:
-                labels = [label if keep else IGNORED for label, keep in zip(labels, row[name], strict=True)]
-        if (mask := row.get("attention_mask")) is not None:
-            ids, labels = ([value for value, keep in zip(part, mask, strict=True) if keep] for part in (ids, labels))
+        for mask in filter(None, map(row.get, MASKS)):
+            labels = [label if keep else IGNORED for label, keep in zip(labels, mask, strict=True)]
+        if mask := row.get("attention_mask"):
+            ids = list(compress(ids, mask))
+            labels = list(compress(labels, mask))
         begin = int(ids[:1] == [self.start_token_id])
         return ids[begin:], labels[begin:]
 
-    def _prompts(
-        self, row: Row, prompt: list[int], completion: list[int]
-    ) -> Iterator[tuple[list[int], list[int], int]]:
-        if not prompt and kind_of(row) in ("text", "input_ids"):
+    def _prompts(self, row: Row, prompt: list[int], completion: list[int]) -> Iterator[Piece]:
+        if not prompt and ("text" in row or "input_ids" in row):
             if completion and completion[-1] in self.end_token_ids:
                 completion = completion[:-1]
             prompt = completion[: self.prompt_length]
         kept = prompt[max(0, len(prompt) + 1 - self.max_length) :]
         yield kept, [IGNORED] * len(kept), WHOLE if len(kept) == len(prompt) else CUT_PROMPT
 
-    def _windows(self, row: Row, ids: list[int]) -> Iterator[tuple[list[int], list[int], int]]:
-        labels, size = ids, self.max_length - 1
-        if kind_of(row) == "input_ids":
+    def _windows(self, row: Row, ids: list[int]) -> Iterator[Piece]:
+        labels = ids
+        size = self.max_length - 1
+        if "input_ids" in row:
             labels = self._given_ids(row)[1]
             if not self.split_input_ids:
                 check_context(len(ids) + 1, self.strict_limit, "Set `max_length` to split long rows into windows.")
@@ -185,7 +209,7 @@ class RowTokenizer:
         for begin in range(size, len(ids), size):
             yield ids[begin : begin + size], labels[begin : begin + size], CONTINUED
 
-    def _pairs(self, prompt: list[int], completion: list[int]) -> Iterator[tuple[list[int], list[int], int]]:
+    def _pairs(self, prompt: list[int], completion: list[int]) -> Iterator[Piece]:
         """One row. If both parts are long, each gets half of the room."""
         room = self.max_length - 1
         kept = completion[: max(room - len(prompt), (room + 1) // 2)]

@@ -8,11 +8,13 @@ import tracemalloc
 from unittest.mock import Mock
 
 import datasets
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from lhts_hf.data import columns, csv_records, decoding, json_records, loading
+from lhts_hf.data.fields import iter_records, row_from_record
 from lhts_hf.data.formats import TEXT_PIECE_CHARS
 from lhts_hf.data.loading import iter_rows, load_rows
 
@@ -75,6 +77,8 @@ def test_every_format_encoding_and_line_ending_gives_the_same_rows(name, encodin
         content = FILES[name].replace("\n", ending).encode(encoding)
         assert list(iter_rows(write(name, content))) == ROWS
     assert list(iter_rows(write(name + ".gz", gzip.compress(content)))) == ROWS
+    frames = [pa.compress(part, "zstd", asbytes=True) for part in (content[:9], content[9:])]
+    assert list(iter_rows(write(name + ".zst", b"".join(frames)))) == ROWS
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -96,6 +100,7 @@ def test_block_boundaries_do_not_matter(name, encoding, monkeypatch):
         {"prompt": "", "completion": " upon"},
         {"prompt": CHAT[:1], "completion": CHAT[1:]},
         {"messages": CHAT},
+        {"messages": [{"role": "user", "content": "\0 \U0001f600 1/2"}]},
         {"input_ids": [0, 5]},
         {"input_ids": [0, 5], "labels": [-100, 5]},
     ],
@@ -123,6 +128,12 @@ READINGS = {
     ),
     "late.txt": (b" " * 100 + b"\n" * 70_000 + b"caf\xe9", {"text": "café"}),
     "nul.txt": ("a stray\0", {"text": "a stray\0"}),
+    "notes.md": ("# Title\r\n\r\n- a\r\n", {"text": "# Title\n\n- a\n"}),
+    "question.csv": ("Question\nWhy?\n", {"prompt": "Why?"}),
+    "titled.csv": ("Question\nid,text\n1,a\n", {"text": "a"}),
+    "alpaca_with_text.jsonl": ('{"instruction": "a", "output": "b", "text": "c"}', {"text": "c"}),
+    "wrapper.json": (json.dumps({"conversations": [{"messages": CHAT}]}), {"messages": CHAT}),
+    "list_as_text.csv": ('prompt,completion\na,"[1, 2]"\n', {"prompt": "a", "completion": "[1, 2]"}),
     "no_extension": ("a b", {"text": "a b"}),
 }
 
@@ -162,7 +173,11 @@ REFUSALS = {
     "binary.csv": (b"PK\x03\x04\x00\x00\x00\x00", "there is no column"),
     "cut.txt.gz": (gzip.compress(b"a\n" * 100)[:-9], "damaged or cut short"),
     "bad.parquet": ("text\na\n", "not a readable Parquet file"),
-    "sheet.xlsx": ("", "cannot read .xlsx"),
+    "sheet.xlsx": ("", "not a readable Excel workbook"),
+    "paper.pdf": ("", "cannot read .pdf"),
+    "cut.txt.zst": (pa.compress(b"a\n" * 100, "zstd", asbytes=True)[:-3], "damaged or cut short"),
+    "mask.jsonl": ('{"input_ids": [1, 2], "attention_mask": [1]}', "line 1: 1 attention_mask for 2 input_ids"),
+    "image.jsonl": ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "line 1: .*only text"),
     "empty.txt": ("\n \n", "no rows with data.*2 blank"),
     "empty.json": ("[]", "no rows with data"),
     "empty.csv": ("text\n", "no rows with data"),
@@ -227,6 +242,39 @@ def test_memory_stays_flat(name, start, unit, end):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]
+
+
+def test_excel(caplog):
+    book = openpyxl.Workbook()
+    book.active.append(["About this workbook"])
+    sheet = book.create_sheet("Data")
+    for row in (["Title"], [], ["id", "Text", "ok"], [1, "007", True], [2], [3, 1.5]):
+        sheet.append(row)
+    book.save("a.xlsx")
+    assert texts("a.xlsx") == ["007", "1.5"]
+    assert "ignoring 'Sheet'" in caplog.text
+    assert next(iter_records("a.xlsx")) == ("a.xlsx, line 4", {"id": 1, "Text": "007", "ok": True})
+
+
+def test_markdown_in_a_folder_is_data_only_if_nothing_else_is(caplog):
+    write("data/notes.md", "a")
+    assert texts("data") == ["a"]
+    write("data/rows.txt", "b")
+    assert texts("data") == ["b"]
+    assert "'notes.md'" in caplog.text
+
+
+def test_whole_records():
+    line = '{"Question": 1.50, "n": 7, "ok": true, "tags": [0.5, null], "code": "007"}'
+    ((where, record),) = iter_records(write("a.jsonl", f"\n{line}\n"), ["prompt", "question"])
+    assert (where, json.dumps(record)) == ("a.jsonl, line 2", line.replace("1.50", "1.5"))
+    assert row_from_record(record, where) == next(iter_rows("a.jsonl")) == {"prompt": "1.50"}
+    assert row_from_record({"text": " "}, where) is None
+    write("a.csv", "Quiz\nn;Ask;n\n1;Why?;2\n")
+    assert list(iter_records("a.csv", ["ask"])) == [("a.csv, line 3", {"n": "1", "Ask": "Why?", "n.3": "2"})]
+    assert list(iter_records(write("a.txt", "Why?"), ["ask"])) == [("a.txt, line 1", {"ask": "Why?"})]
+    with pytest.raises(ValueError, match="no column 'ask'"):
+        list(iter_records("a.jsonl", ["ask"]))
 
 
 def test_text_column():
