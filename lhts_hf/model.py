@@ -24,7 +24,7 @@ class LHTSForCausalLM(modeling.LHTSForCausalLM):
     Make one with `from_base`, or load one with `from_pretrained`.
     """
 
-    def save_pretrained(  # type: ignore[override]
+    def save_pretrained(
         self, save_directory: str | os.PathLike[str], is_main_process: bool = True, *args: Any, **kwargs: Any
     ) -> None:
         """Save the model with its code and its card. A failure leaves the folder as it was."""

@@ -58,8 +58,8 @@ def _measure(options: EvaluateOptions, settings: EvaluationOptions, output: Path
     import torch
 
     from ..evaluation.comparison import Comparison
-    from ..evaluation.prompts import prompts_from_model, prompts_from_rows
     from ..evaluation.results import new_results, save_results
+    from ..inference.prompts import prompts_from_model, prompts_from_rows
     from ..lm.checkpoints import read_config
     from .machine import load_for_inference
 

@@ -1,21 +1,26 @@
 """`lhts generate`."""
 
-import unicodedata
+import sys
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from typing import TYPE_CHECKING
 
 from ..options import check_whole, checked_temperatures, option
-from .parsing import parse, print_help_if_asked, take
-from .shared_options import DEFAULT_MODEL, PromptOptions
+from .parsing import Flags, parse, print_help_if_asked, take
+from .shared_options import DEFAULT_MODEL, ParticleOptions, PromptOptions
+from .terminal import TerminalStreamer, printable
+
+if TYPE_CHECKING:
+    from ..model import LHTSForCausalLM
 
 
 @dataclass
-class GenerateOptions(PromptOptions):
+class GenerateOptions(ParticleOptions, PromptOptions):
     model: str = option(DEFAULT_MODEL, "An LHTS checkpoint or a stock causal LM: a Hub id or a folder.")
     prompt: list[str] | None = option(None, "One or more prompts. With none, and no --prompts, an empty one.")
     long_horizon_temperature: list[float] | None = option(None, "One or more. By default the checkpoint's, else 1.")
     temperature: float = option(1.0, "Ordinary, myopic temperature on top. 0 is greedy.")
-    num_particles: int | None = option(None, "Correct toward the true target with this many particles.")
+    num_particles: int | None = option(None, "Sample the target itself, with this many particles.")
     compare_myopic: bool = option(False, "Also print the base model's sample at each T as a myopic temperature.")
     max_new_tokens: int = option(40, "The longest output.")
     num_return_sequences: int = option(1, "Outputs for each prompt.")
@@ -30,44 +35,40 @@ class GenerateOptions(PromptOptions):
             raise ValueError("Give --prompt or --prompts, not both.")
         if self.long_horizon_temperature is not None:
             checked_temperatures("long_horizon_temperature", self.long_horizon_temperature)
+        if self.top_p is not None and not 0 <= self.top_p <= 1:
+            raise ValueError(f"`top_p` must be from 0 to 1, not {self.top_p}.")
+        check_whole("top_k", self.top_k, 0)
         for name in ("max_new_tokens", "num_return_sequences", "num_prompts", "batch_size", "num_particles"):
             check_whole(name, getattr(self, name), 1)
 
 
-def printable(text: str) -> str:
-    """Indent the text, and spell out control characters so that they cannot drive the terminal."""
-    safe = (repr(char)[1:-1] if unicodedata.category(char) == "Cc" and char not in "\n\t" else char for char in text)
-    return "    " + "".join(safe).replace("\n", "\n    ")
-
-
-def _sample(model: Any, rows: Any, temperature: float, options: GenerateOptions) -> dict[str, Any]:
-    """The new tokens of each sampler, under its label."""
-    inputs = {"input_ids": rows.input_ids, "attention_mask": rows.attention_mask}
-    settings = {name: getattr(options, name) for name in ("max_new_tokens", "num_return_sequences", "top_k", "top_p")}
-    inputs |= {name: value for name, value in settings.items() if value is not None}
-    inputs["pad_token_id"] = [*model.end_token_ids, model.config.start_token_id][0]
-    label = f"long horizon T={temperature:g}"
-    label += f", myopic T={options.temperature:g}" if options.temperature != 1 else ""
-    label += f", {options.num_particles} particles" if options.num_particles else ""
-    both = {"long_horizon_temperature": temperature, "temperature": options.temperature}
-    outputs = {label: model.generate(**inputs, **both, num_particles=options.num_particles)}
-    if options.compare_myopic:
-        combined = temperature * options.temperature
-        base = type(model).from_base(model.reference().network) if model.config.base_finetuned else model
-        both = {"long_horizon_temperature": 1.0, "temperature": combined}  # at T = 1 an adapter model is p
-        outputs[f"myopic T={combined:g}"] = base.generate(**inputs, **both)
-    return {label: ids[:, rows.input_ids.shape[1] :] for label, ids in outputs.items()}
+def _samplers(model: "LHTSForCausalLM", options: GenerateOptions) -> "dict[str, tuple[LHTSForCausalLM, Flags]]":
+    """Under each label, the model to call and its options for `generate`."""
+    shared = {name: getattr(options, name) for name in ("max_new_tokens", "num_return_sequences", "top_k", "top_p")}
+    shared = {name: value for name, value in shared.items() if value is not None}
+    shared["pad_token_id"] = [*model.end_token_ids, model.config.start_token_id][0]
+    particles = options.particle_options(model.config) if options.num_particles else {}
+    samplers = {}
+    for temperature in options.long_horizon_temperature or [round(float(model.resolve_temperatures(None, 1)), 6)]:
+        label = f"long horizon T={temperature:g}"
+        label += f", myopic T={options.temperature:g}" if options.temperature != 1 else ""
+        label += f", {options.num_particles} particles" if options.num_particles else ""
+        both = {"long_horizon_temperature": temperature, "temperature": options.temperature}
+        samplers[label] = model, {**shared, **both, **particles, "num_particles": options.num_particles}
+        if options.compare_myopic:  # at T = 1 an adapter model is p
+            base = type(model).from_base(model.reference().network) if model.config.kind == "full" else model
+            both = {"long_horizon_temperature": 1.0, "temperature": temperature * options.temperature}
+            samplers[f"myopic T={both['temperature']:g}"] = base, {**shared, **both}
+    return samplers
 
 
 def run(argv: list[str]) -> None:
     print_help_if_asked(argv, "generate", "Sample at long horizon and myopic temperatures.", [GenerateOptions])
     options = take(parse(argv, "generate", [GenerateOptions]), GenerateOptions)
-    from itertools import islice
-
     from tqdm.auto import tqdm
     from transformers import set_seed
 
-    from ..evaluation.prompts import prompts_from_rows
+    from ..inference.prompts import prompts_from_rows
     from ..lm.prefix import pad_left
     from .machine import load_for_inference
 
@@ -76,20 +77,25 @@ def run(argv: list[str]) -> None:
     if tokenizer is None:
         raise ValueError(f"{options.model} has no tokenizer. Save one into that folder with `save_pretrained`.")
     prompts = prompts_from_rows(model, tokenizer, rows, None, None, options.max_new_tokens)
-    temperatures = options.long_horizon_temperature or [round(float(model.resolve_temperatures(None, 1)), 6)]
+    samplers = _samplers(model, options)
     if options.seed is not None:
         set_seed(options.seed)
     copies = options.num_return_sequences
-    with tqdm(total=len(prompts) * len(temperatures), desc="Generating", leave=False, disable=None) as progress:
+    if sys.stdout.isatty() and len(prompts) == copies == 1:
+        ids, mask, _ = pad_left(prompts, model.config.start_token_id)
+        for label, (sampler, settings) in samplers.items():
+            sampler.generate(ids, attention_mask=mask, streamer=TerminalStreamer(tokenizer, label), **settings)
+        return
+    with tqdm(total=len(prompts) * len(samplers), desc="Generating", leave=False, disable=None) as progress:
         for begin in range(0, len(prompts), options.batch_size):
             part = prompts[begin : begin + options.batch_size]
-            batch = pad_left(part, model.config.start_token_id, model.device)
-            outputs: dict[str, Any] = {}
-            for temperature in temperatures:
-                outputs |= _sample(model, batch, temperature, options)
+            ids, mask, _ = pad_left(part, model.config.start_token_id)
+            outputs = {}
+            for label, (sampler, settings) in samplers.items():
+                outputs[label] = sampler.generate(ids, attention_mask=mask, **settings)[:, ids.shape[1] :]
                 progress.update(len(part))
             for index, prompt in enumerate(part):
                 for label, tokens in outputs.items():
                     for row in tokens[index * copies : (index + 1) * copies].tolist():
-                        text = tokenizer.decode(prompt[1:] + row, skip_special_tokens=True)
-                        progress.write(f"[{label}]\n{printable(str(text))}\n")
+                        text = str(tokenizer.decode(prompt[1:] + row, skip_special_tokens=True))
+                        progress.write(f"[{label}]\n{printable(text)}\n")

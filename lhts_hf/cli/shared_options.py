@@ -2,11 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ..files import Json
-from ..options import option
+from ..options import check_whole, option
+
+if TYPE_CHECKING:
+    from ..lm.configuration import LHTSConfig
 
 DEFAULT_MODEL = "openai-community/gpt2"
+DEFAULT_NEUTRAL_REPEATS = 2
 
 
 @dataclass
@@ -40,4 +45,32 @@ class PromptOptions(LoadingOptions):
         )
         for row in rows:
             text = row.get("prompt", row.get("text"))
-            yield {"messages": [{"role": "user", "content": text}]} if self.chat and isinstance(text, str) else row
+            yield (
+                {"messages": [{"role": "user", "content": text}]} if self.chat and isinstance(text, str) else dict(row)
+            )
+
+
+@dataclass
+class ParticleOptions:
+    length_policy: str | None = option(
+        None,
+        "How particles weigh outputs of different lengths. By default the checkpoint's own, else stepwise.",
+        choices=("stepwise", "neutral", "exact"),
+    )
+    neutral_repeats: int | None = option(
+        None,
+        "Give particles no bonus for what follows a repeated n-gram of this size, which keeps loops down. By default "
+        f"{DEFAULT_NEUTRAL_REPEATS}, unless the length policy is exact. 0 keeps the target unchanged.",
+    )
+
+    def particle_options(self, config: "LHTSConfig") -> Json:
+        """`length_policy` and `neutral_repeats` for `generate`, with the commands' defaults filled in."""
+        from ..lm.length import choose_length_policy
+        from ..lm.particle_generation import check_repeats
+
+        check_whole("neutral_repeats", self.neutral_repeats, 0)
+        policy = choose_length_policy(config, self.length_policy)
+        default = 0 if policy == "exact" else DEFAULT_NEUTRAL_REPEATS
+        repeats = default if self.neutral_repeats is None else self.neutral_repeats
+        check_repeats(policy, repeats)
+        return {"length_policy": policy, "neutral_repeats": repeats}

@@ -1,14 +1,28 @@
 """`lhts train`."""
 
+import json
+import os
 import shlex
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..options import check_whole, option
 from ..training.options import LHTSOptions
 from . import diffusion
-from .parsing import TRAINER_FLAGS, parse, print_help_if_asked, read_resume_flag, take
+from .parsing import TRAINER_FLAGS, Flags, parse, print_help_if_asked, read_resume_flag, take
 from .shared_options import DEFAULT_MODEL, LoadingOptions
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
+    from ..data.preparing import Prepared
+    from ..model import LHTSForCausalLM
+    from ..training.trainer import LHTSTrainer
+
+_OUTPUT_DIR = "outputs/lhts"
+_MEASUREMENTS = 3
 
 
 @dataclass
@@ -21,17 +35,40 @@ class TrainOptions(LoadingOptions):
     myopic_skip: bool = option(True, "Divide the logits by T. false is the paper's model.")
     start_token_id: int | None = option(None, "The token whose slot the prefix takes. By default BOS, else EOS.")
     ref_model: str | None = option(None, "The reference p, if it is not --model. Needs --lora_rank 0.")
-    elbo_steps: int = option(0, "Log the tempered ELBO gain every so many steps.")
+    elbo_steps: int | None = option(
+        None, "Measure the gain over myopic temperature every so many steps. By default three times; 0 for never."
+    )
 
     def __post_init__(self) -> None:
         check_whole("lora_rank", self.lora_rank, 0)
         check_whole("elbo_steps", self.elbo_steps, 0)
 
 
-def _machine_defaults(given: dict[str, Any], sampled: bool, context: int | None, evaluates: bool) -> dict[str, Any]:
+def _resumed_source(given: Flags) -> str | None:
+    """The sample source of the run that is being resumed, if any."""
+    from ..training.checkpoint_files import MANIFEST_NAME, list_checkpoints
+
+    resume = given["resume_from_checkpoint"]
+    folders = list_checkpoints(given.get("output_dir", _OUTPUT_DIR)) if resume is True else [Path(resume or "")]
+    try:
+        return json.loads((folders[-1] / MANIFEST_NAME).read_bytes())["settings"]["sample_source"] if resume else None
+    except (LookupError, OSError, TypeError, ValueError):
+        return None  # the trainer says what is wrong with the checkpoint
+
+
+def _prompt_defaults(given: Flags) -> Flags:
+    """For a data set of prompts: train on the model's own samples, down to T = 0.5, wherever that can be done."""
+    is_sharded = given.get("fsdp") or os.environ.get("ACCELERATE_USE_FSDP") == "true"
+    fallback = None if is_sharded or given.get("estimator") == "paper" else "model"
+    if (given.get("sample_source") or _resumed_source(given) or fallback) != "model":
+        return {}
+    return {"sample_source": "model", **({} if "temperatures" in given else {"temperature_range": [0.5, 1.0]})}
+
+
+def _machine_defaults(given: Flags, sampled: bool, context: int | None, evaluates: bool) -> Flags:
     from .machine import has_fast_bf16, training_defaults, training_device
 
-    defaults = {**training_defaults(given), "output_dir": "outputs/lhts"}
+    defaults = {**training_defaults(given), "output_dir": _OUTPUT_DIR}
     rows = (64 if has_fast_bf16(training_device(given)) else 32) if sampled else 8
     defaults |= {"per_device_train_batch_size": rows, "per_device_eval_batch_size": rows}
     if given.get("estimator") != "paper" and given.get("length_policy") != "exact":
@@ -43,7 +80,9 @@ def _machine_defaults(given: dict[str, Any], sampled: bool, context: int | None,
     return defaults
 
 
-def _load_model(options: TrainOptions, asked_for: set[str], on_cpu: bool) -> tuple[Any, Any]:
+def _load_model(
+    options: TrainOptions, asked_for: set[str], on_cpu: bool
+) -> "tuple[LHTSForCausalLM, LoraConfig | None]":
     """The model and its peft config. A checkpoint goes on as it was made."""
     from peft import LoraConfig
 
@@ -53,7 +92,7 @@ def _load_model(options: TrainOptions, asked_for: set[str], on_cpu: bool) -> tup
     wrapping = {"myopic_skip": options.myopic_skip, "start_token_id": options.start_token_id}
     model = load_model(options.model, dtype=dtype, **({} if is_checkpoint(options.model) else wrapping))
     config = model.config
-    started = config.adapter is not None or config.base_finetuned
+    started = config.kind != "untrained"
     fixed = {"myopic_skip": config.myopic_skip, "start_token_id": config.start_token_id}
     if started:
         fixed["lora_rank"] = config.adapter["r"] if config.adapter else 0
@@ -66,13 +105,56 @@ def _load_model(options: TrainOptions, asked_for: set[str], on_cpu: bool) -> tup
     return model, LoraConfig(r=options.lora_rank, lora_alpha=4 * options.lora_rank, target_modules="all-linear")
 
 
+def _watch(trainer: "LHTSTrainer", prompts: "Prepared | None", every_steps: int | None) -> None:
+    """Measure the gain as the run goes, at the trained T with the most to gain, in a tenth or so of its time."""
+    from ..evaluation.callback import PROMPT_LENGTH, TemperedELBOCallback
+
+    args = trainer.args
+    step_rows = args.train_batch_size * args.gradient_accumulation_steps
+    has_length = hasattr(trainer.train_dataset, "__len__")
+    rows = len(trainer.train_dataset) * args.num_train_epochs / args.world_size if has_length else 0
+    steps = args.max_steps if args.max_steps > 0 else max(1, round(rows / step_rows))
+    outputs = min(max(16, steps * step_rows // 16), 512)
+    room = (trainer.model.config.context_length or 1024) - 1 - PROMPT_LENGTH
+    is_single = prompts is not None and len(list(islice(prompts, 2))) < 2  # one prompt gives no interval
+    if every_steps == 0 or (every_steps is None and (trainer.is_fsdp_enabled or room < 1)):
+        return
+    callback = TemperedELBOCallback(
+        trainer,
+        None if is_single else prompts,
+        long_horizon_temperature=max(trainer.schedule.low, trainer.schedule.high, key=lambda t: abs(1 / t - 1)),
+        every_steps=every_steps or -(-steps // _MEASUREMENTS),
+        num_prompts=outputs,
+        max_new_tokens=min(trainer.plan.max_new_tokens or 16, 32, room),
+    )
+    callback.samples_per_prompt = min(8, outputs // len(callback.prompts))
+    trainer.add_callback(callback)
+
+
+def _conclude(trainer: "LHTSTrainer", options: TrainOptions, measured_on: str) -> None:
+    from ..evaluation.progress import verdict
+
+    card = trainer.model.config.card or {}
+    model = ["--model", str(trainer.args.output_dir)]
+    temperature = f"{trainer.schedule.low:g}"
+    prompt = ["--chat", "--prompt", "Name a colour."] if card.get("chat") else ["--prompt", "The"]
+    held_out = ["--prompts", (options.eval_dataset or ["HELD_OUT_PROMPTS"])[0]] if options.dataset else []
+    generate = ["lhts", "generate", *model, "--long_horizon_temperature", temperature, "--compare_myopic", *prompt]
+    evaluate = ["lhts", "evaluate", *model, "--temperatures", temperature, *held_out]
+    print(f"Saved to {trainer.args.output_dir}. {verdict(card.get('watched'), measured_on)}")
+    print(f"Next, read its samples:\n  {shlex.join(generate)}")
+    print(f"Then compare it with the best myopic temperature, with repetition and length:\n  {shlex.join(evaluate)}")
+
+
 def run(argv: list[str]) -> None:
     if argv[:1] == ["diffusion"]:
         return diffusion.train(argv[1:])
     text = "Finetune a causal LM with LHTS. For a DDPM, see `lhts train diffusion --help`."
     print_help_if_asked(argv, "train", text, [TrainOptions, LHTSOptions], TRAINER_FLAGS)
+    from transformers import PrinterCallback, ProgressCallback
+
     from ..data.loading import load_rows
-    from ..evaluation.callback import TemperedELBOCallback
+    from ..evaluation.progress import PlainProgress
     from ..training.arguments import LHTSTrainingArguments
     from ..training.data_setup import choose_source
     from ..training.trainer import LHTSTrainer
@@ -80,7 +162,8 @@ def run(argv: list[str]) -> None:
 
     given = parse(argv, "train", [TrainOptions, LHTSTrainingArguments])
     asked_for = set(given)
-    options, settings = take(given, TrainOptions), take(dict(given), LHTSOptions)
+    options = take(given, TrainOptions)
+    settings = take(dict(given), LHTSOptions)
     settings.check_lhts_options()
     read_resume_flag(given)
     if options.eval_split and not (options.eval_dataset or options.dataset):
@@ -94,16 +177,17 @@ def run(argv: list[str]) -> None:
     sampled = choose_source(settings, dataset) != "corpus"
     model, peft_config = _load_model(options, asked_for, prepare_device(training_device(given)).type == "cpu")
     defaults = _machine_defaults(given, sampled, model.config.context_length, held_out is not None)
+    if sampled and (dataset is not None or settings.sample_source == "model"):
+        defaults |= _prompt_defaults(given)
     args = LHTSTrainingArguments(**{**defaults, **given})
     trainer = LHTSTrainer(model, args, None, dataset, held_out, ref_model=options.ref_model, peft_config=peft_config)
-    if options.elbo_steps:
-        schedule = trainer._batches.schedule
-        watched = min(max(0.8, schedule.low), schedule.high)
-        trainer.add_callback(
-            TemperedELBOCallback(trainer, long_horizon_temperature=watched, every_steps=options.elbo_steps)
-        )
+    trainer.remove_callback(PrinterCallback)
+    trainer.remove_callback(ProgressCallback)
+    trainer.add_callback(PlainProgress())
+    _watch(trainer, dataset if held_out is None else held_out, options.elbo_steps)
     trainer.train()
     trainer.save_model()
     if trainer.is_world_process_zero():
-        low, folder = model.config.trained_temperatures[0], shlex.quote(str(args.output_dir))
-        print(f"Saved. Try: lhts generate --model {folder} --long_horizon_temperature {low:g} --prompt 'The'")
+        _conclude(
+            trainer, options, "training prompts" if dataset is not None and held_out is None else "held-out prompts"
+        )

@@ -56,17 +56,20 @@ def chunked_loss(
     teacher_weight: float,
     kl_beta: float,
     chunk_size: int,
+    reverse_kl: bool = False,
 ) -> TokenLosses:
     """The sum over tokens of
 
         scale * (teacher_weight * CE(teacher, q) - token_weight * log q(token) + kl_beta * KL(teacher || q)).
+
+    With `reverse_kl`, KL(q || teacher) is added inside the brackets, and is the `kl` that is returned.
 
     q is `student`. The gradient reaches its hidden states and `head_parameters`, the tensors that its head reads.
     """
     wants_gradient = torch.is_grad_enabled()
     parameters = [parameter for parameter in head_parameters if parameter.requires_grad and wants_gradient]
     gradients = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (student.hidden, *parameters)]
-    cross_entropy, entropy, log_q_token = torch.zeros(3, len(tokens), device=tokens.device)
+    cross_entropy, entropy, log_q_token, reverse = torch.zeros(4, len(tokens), device=tokens.device)
     pull = teacher_weight + kl_beta
     for begin in range(0, len(tokens), chunk_size):
         part = slice(begin, begin + chunk_size)
@@ -75,6 +78,12 @@ def chunked_loss(
         with torch.no_grad():
             log_q = _into_log_probs(logits.detach(), student.inverse_temperatures[part])
             log_teacher = _into_log_probs(teacher.head(teacher.hidden[part]), teacher.inverse_temperatures[part])
+            gaps = None
+            if reverse_kl:
+                q = log_q.exp()
+                gaps = (log_q - log_teacher).mul_(q)
+                reverse[part] = gaps.sum(-1)
+                gaps.addcmul_(q, -reverse[part, None])  # now the gradient of that KL in the scaled logits
             target = log_teacher.exp()
             entropy[part] = -log_teacher.mul_(target).sum(-1)
             cross_entropy[part] = -torch.mul(target, log_q, out=log_teacher).sum(-1)
@@ -82,18 +91,22 @@ def chunked_loss(
             if not wants_gradient:
                 continue
             outer = (scale[part] * student.inverse_temperatures[part])[:, None]
-            soft, hard = outer * pull, outer * token_weights[part, None]
-            unit = (soft.abs() + hard.abs()).max().clamp(min=1e-20)  # keeps an fp16 head in range
-            soft, hard = soft / unit, hard / unit
+            soft = outer * pull
+            hard = outer * token_weights[part, None]
+            unit = (soft.abs() + hard.abs() + outer * reverse_kl).max().clamp(min=1e-20)  # keeps an fp16 head in range
+            soft /= unit
+            hard /= unit
             slope = log_q.exp_().mul_(soft + hard).addcmul_(target, -soft).scatter_add_(1, tokens[part, None], -hard)
-        del log_teacher, target
+            if gaps is not None:
+                slope.addcmul_(gaps, outer / unit)
+        del log_teacher, target, gaps
         found = torch.autograd.grad(logits, [hidden, *parameters], slope)
         for gradient, addition in zip([gradients[0][part], *gradients[1:]], found, strict=True):
             gradient.addcmul_(addition, unit)
         del logits, log_q, slope, found
     kl = cross_entropy - entropy
-    loss = teacher_weight * cross_entropy - token_weights * log_q_token + kl_beta * kl
+    loss = teacher_weight * cross_entropy - token_weights * log_q_token + kl_beta * kl + reverse
     total = (scale * loss).sum()
     if wants_gradient:
         total = _KnownGradient.apply(total, gradients, student.hidden, *parameters)
-    return TokenLosses(total, loss, cross_entropy, kl)
+    return TokenLosses(total, loss, cross_entropy, reverse if reverse_kl else kl)

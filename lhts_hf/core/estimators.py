@@ -1,4 +1,4 @@
-"""The two estimators: from the reference's scores to a weight on each token's log loss. See docs/method.md."""
+"""The estimators: from the reference's scores to a weight on each token's log loss. See docs/method.md."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .statistics import Reduce, RunningMean, RunningRidge
-from .weights import Segments, clipped_weights, log_lookahead, suffix_sums
+from .weights import Segments, clipped_weights, discounted_sums, log_lookahead, suffix_sums
 
 _INDICES = 1024
 _MIN_COUNT = 32
@@ -29,6 +29,7 @@ class Scores:
     hidden: Tensor  # (live tokens, width), on p's device: the state that each token was predicted from
     max_length: int | None = None  # the fixed cap on a segment's length, if the rows were sampled
     after_repeat: Tensor | None = None  # steps that may earn no more than the average step does
+    divergences: Tensor | None = None  # KL(q || m), if the rows were sampled from q
 
     @property
     def repeat_costs(self) -> Tensor:
@@ -36,6 +37,11 @@ class Scores:
         if self.after_repeat is None:
             return torch.zeros_like(self.log_normalizers)
         return (self.log_normalizers - self.length_costs[:, None]).clamp(min=0) * self.after_repeat
+
+    @property
+    def rewards(self) -> Tensor:
+        """What each step adds to the log of the target, beyond log m(x)."""
+        return self.log_normalizers - self.length_costs[:, None] - self.repeat_costs
 
     def per_token(self, row_values: Tensor) -> Tensor:
         """Spread one value a row over the row's live tokens."""
@@ -53,9 +59,12 @@ class Weights(NamedTuple):
 class Estimator:
     teacher_weight: float  # multiplies CE(teacher, q)
     tempered_teacher: bool  # whether the teacher is m, not p
+    reverse_kl = False  # whether the loss holds KL(q || teacher) once
 
     def __init__(self, horizon: int, clip: float, statistics: dict[str, RunningMean | RunningRidge]) -> None:
-        self.horizon, self.clip, self.statistics = horizon, clip, statistics
+        self.horizon = horizon
+        self.clip = clip
+        self.statistics = statistics
 
     def weights(self, scores: Scores) -> Weights:
         raise NotImplementedError
@@ -75,7 +84,8 @@ class Estimator:
 class PaperEstimator(Estimator):
     """Algorithm 1. The baseline is the running mean of the exponent at each index."""
 
-    teacher_weight, tempered_teacher = 0.0, False
+    teacher_weight = 0.0
+    tempered_teacher = False
 
     def __init__(self, horizon: int, clip: float) -> None:
         self.baselines = {name: RunningMean(1, _INDICES, _MIN_COUNT) for name in ("log_probs", "lengths")}
@@ -114,7 +124,8 @@ class ControlVariateEstimator(Estimator):
     log-mean-exp of what is left, for each temperature bin and index, then holds the mean weight near 1.
     """
 
-    teacher_weight, tempered_teacher = 1.0, True
+    teacher_weight = 1.0
+    tempered_teacher = True
 
     def __init__(self, horizon: int, clip: float, bins: int, width: int) -> None:
         self.from_prefix = RunningRidge(width)
@@ -123,10 +134,10 @@ class ControlVariateEstimator(Estimator):
 
     def _terms(self, scores: Scores) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For each live token: log r, the log lookahead, the size that it scales with, and the index."""
-        segments, alpha = scores.segments, 1 / scores.temperatures[:, None]
+        segments = scores.segments
+        alpha = 1 / scores.temperatures[:, None]
         log_ratios = alpha * scores.log_probs - scores.log_normalizers - scores.log_proposal
-        steps = scores.log_normalizers - scores.length_costs[:, None] - scores.repeat_costs
-        lookahead = log_lookahead(steps, log_ratios, segments, self.horizon)[segments.live]
+        lookahead = log_lookahead(scores.rewards, log_ratios, segments, self.horizon)[segments.live]
         index = segments.index[segments.live]
         ahead = torch.full_like(index, self.horizon - 1)
         if scores.max_length is not None:
@@ -137,7 +148,8 @@ class ControlVariateEstimator(Estimator):
         log_ratios, lookahead, size, index = self._terms(scores)
         remainder = self.remainder.means(scores.per_token(scores.bins), index, default=1).log()
         log_weights = lookahead - self.from_prefix.predict(scores.hidden, size) - remainder
-        ratios, weights = clipped_weights(log_ratios, _MAX_LOG_RATIO), clipped_weights(log_weights, self.clip)
+        ratios = clipped_weights(log_ratios, _MAX_LOG_RATIO)
+        weights = clipped_weights(log_weights, self.clip)
         return Weights(ratios * (weights - 1), ratios * weights, log_weights > self.clip)
 
     def observe(self, scores: Scores, only: str | None = None) -> None:
@@ -147,3 +159,49 @@ class ControlVariateEstimator(Estimator):
         if only in (None, "remainder"):
             residuals = (lookahead - self.from_prefix.predict(scores.hidden, size)).clamp(-_MAX_EXPONENT, _MAX_EXPONENT)
             self.remainder.observe(residuals.exp(), scores.per_token(scores.bins), index)
+
+
+class PolicyGradientEstimator(Estimator):
+    """For samples of q itself: each token's weight is its advantage, and the loss climbs the tempered ELBO.
+
+    A step's reward, log S - mu - KL(q || m), is known before its token is drawn. A ridge regression on p's state
+    predicts the discounted rewards after it. That is both the baseline and the stand-in for the far future.
+    """
+
+    teacher_weight = 0.0
+    tempered_teacher = True
+    reverse_kl = True
+
+    TRACE = 0.6  # lambda: how far an advantage follows the sampled rewards before it trusts the prediction
+    VALUE_TRACE = 0.9  # the same for the regression's own targets, where noise costs less
+
+    def __init__(self, horizon: int, max_length: int, width: int) -> None:
+        self.is_exact = horizon >= max_length and horizon > 1
+        self.discount = 1.0 if self.is_exact else 1 - 1 / horizon
+        self.max_length = max_length
+        self.future = RunningRidge(width + 1, decay=0.98)
+        super().__init__(horizon, torch.inf, {"future": self.future})
+
+    def _terms(self, scores: Scores, trace: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """For each live token: the regression's features and factor, its prediction, and the advantage."""
+        live = scores.segments.live
+        excess = scores.per_token(1 / scores.temperatures - 1)  # rewards are about this times an entropy
+        own = (scores.rewards[live] / excess).nan_to_num(0, 0, 0)
+        features = torch.cat([scores.hidden.float(), own.to(scores.hidden.device)[:, None]], 1)
+        steps_left = self.max_length - 1 - scores.segments.index[live]
+        reach = torch.cat([torch.zeros(1), (self.discount ** torch.arange(1, self.max_length)).cumsum(0)])
+        factors = excess * reach[steps_left]
+        future = torch.zeros(live.shape).masked_scatter(live, self.future.predict(features, factors))
+        rewards = scores.rewards if scores.divergences is None else scores.rewards - scores.divergences
+        # V = reward + future, and the return after a token is gamma * ((1 - lambda) * V + lambda * its own return).
+        trace = 1.0 if self.is_exact else trace
+        returns = self.discount * discounted_sums(rewards + (1 - trace) * future, live, self.discount * trace)
+        return features, factors, future[live], (returns - future)[live]
+
+    def weights(self, scores: Scores) -> Weights:
+        advantages = self._terms(scores, self.TRACE)[3]
+        return Weights(advantages, torch.ones_like(advantages), torch.zeros_like(advantages, dtype=torch.bool))
+
+    def observe(self, scores: Scores, only: str | None = None) -> None:
+        features, factors, future, advantages = self._terms(scores, self.VALUE_TRACE)
+        self.future.observe(features, factors, future + advantages)

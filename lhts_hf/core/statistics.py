@@ -21,7 +21,8 @@ class RunningMean:
     """
 
     def __init__(self, groups: int, indices: int = 1, min_count: float = 0, decay: float = 1) -> None:
-        self.min_count, self.decay = min_count, decay
+        self.min_count = min_count
+        self.decay = decay
         self.state = {"sums": torch.zeros(2, groups, indices, dtype=torch.float64)}  # totals and counts
         self.pending = torch.zeros_like(self.state["sums"])
 
@@ -49,13 +50,40 @@ class RunningMean:
         return torch.where(chosen[1] > 0, chosen[0] / chosen[1], default).flatten()[self._cells(groups, indices)]
 
 
+def conjugate_gradient(matrix: Tensor, target: Tensor, start: Tensor, steps: int) -> Tensor:
+    """Approach the solution of matrix @ x = target from `start`, for a positive definite matrix.
+
+    Each step costs one product, where a factorisation would cost the cube of the width.
+    """
+    tiny = torch.finfo(matrix.dtype).tiny
+    solution = start
+    residual = target - matrix @ start
+    direction = residual / matrix.diagonal()
+    size = residual @ direction
+    for _ in range(steps):
+        image = matrix @ direction
+        length = size / (direction @ image).clamp(min=tiny)
+        solution = solution + length * direction
+        residual = residual - length * image
+        scaled = residual / matrix.diagonal()
+        direction = scaled + (residual @ scaled) / size.clamp(min=tiny) * direction
+        size = residual @ scaled
+    return solution
+
+
 class RunningRidge:
-    """Fits target = factor * (weights . features + constant) by ridge regression, until it has seen enough."""
+    """Fits target = factor * (weights . features + constant) by ridge regression.
+
+    With no `decay` it stops once it has seen enough. With one, it follows a target that moves: at each commit, older
+    observations lose weight by that factor. Its tables are as wide as the model, so they stay on the features' device.
+    """
 
     TOKENS_PER_FEATURE = 200
     PRIOR_PER_FEATURE = 8  # the penalty, in tokens
+    SOLVER_STEPS = 48
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, decay: float = 1) -> None:
+        self.decay = decay
         self.state = {
             "moments": torch.zeros(width + 1, width + 2, dtype=torch.float64),  # features against features and target
             "count": torch.zeros(1, dtype=torch.float64),
@@ -65,7 +93,7 @@ class RunningRidge:
 
     @property
     def learning(self) -> bool:
-        return bool(self.state["count"] < self.TOKENS_PER_FEATURE * len(self.state["weights"]))
+        return self.decay < 1 or bool(self.state["count"] < self.TOKENS_PER_FEATURE * len(self.state["weights"]))
 
     def predict(self, features: Tensor, factors: Tensor) -> Tensor:
         weights = self.state["weights"].float().to(features.device)
@@ -76,26 +104,24 @@ class RunningRidge:
             # The moments are centred later, which cancels many digits. Apple GPUs have no float64.
             rows = pad(features.cpu() if features.is_mps else features, (0, 1), value=1).double()
             rows = rows * factors.to(rows)[:, None]
-            self.pending["moments"] += (rows.T @ torch.cat([rows, targets.to(rows)[:, None]], 1)).cpu()
+            moments = rows.T @ torch.cat([rows, targets.to(rows)[:, None]], 1)
+            self.pending["moments"] = moments.add_(self.pending["moments"].to(moments))
             self.pending["count"] += (factors != 0).sum()
 
     def commit(self, reduce: Reduce) -> None:
         if not self.learning:
             return
         for name, pending in self.pending.items():
-            self.state[name] = self.state[name] + reduce(pending)
+            self.state[name] = self.decay * self.state[name].to(pending) + reduce(pending)
             pending.zero_()
-        moments, width = self.state["moments"], len(self.state["weights"]) - 1
+        moments = self.state["moments"]
         mass = moments[-1, -2]
         if mass > 0:
             means = moments[-1] / mass
             centred = moments[:-1] - moments[-1, :-2, None] * means
             variances = centred.diagonal().clamp(min=0)
-            penalty = (
-                (variances + 1e-3 * variances.mean() + 1e-6 * mass)
-                * self.PRIOR_PER_FEATURE
-                * width
-                / self.state["count"]
-            )
-            slopes = torch.linalg.solve(centred[:, :-2] + penalty.diag(), centred[:, -1])
-            self.state["weights"] = torch.cat([slopes, (means[-1] - means[:-2] @ slopes)[None]])
+            prior = self.PRIOR_PER_FEATURE * len(variances) / float(self.state["count"])
+            centred.diagonal().add_((variances + 1e-3 * variances.mean() + 1e-6 * mass) * prior)
+            start = self.state["weights"][:-1].to(moments)
+            slopes = conjugate_gradient(centred[:, :-2], centred[:, -1], start, min(self.SOLVER_STEPS, 2 * len(start)))
+            self.state["weights"] = torch.cat([slopes, (means[-1] - means[:-2] @ slopes)[None]]).cpu()

@@ -8,6 +8,7 @@ from torch import Tensor
 RANGE_BINS = 5
 _GRID_POINTS = 2001
 _DENSITY_FLOOR = 0.05
+_COARSE_POINTS = 6
 
 
 class TemperatureSchedule:
@@ -15,14 +16,20 @@ class TemperatureSchedule:
 
     A set is drawn uniformly. A range is drawn with density proportional to |1/T - 1|, floored: the lookahead has that
     size, so a row near T = 1 teaches almost nothing.
+
+    A `coarse` range is drawn at six even steps, so that rows can share the passes over their prompts' opening, and by
+    the square of that density, which is what a row can gain in nats.
     """
 
-    def __init__(self, temperatures: Sequence[float], continuous: bool) -> None:
-        self.low, self.high = min(temperatures), max(temperatures)
+    def __init__(self, temperatures: Sequence[float], continuous: bool, coarse: bool = False) -> None:
+        self.low = min(temperatures)
+        self.high = max(temperatures)
         if continuous and self.low < self.high:
-            self._grid = torch.linspace(self.low, self.high, _GRID_POINTS, dtype=torch.float64)
+            self._grid = torch.linspace(
+                self.low, self.high, _COARSE_POINTS if coarse else _GRID_POINTS, dtype=torch.float64
+            )
             strength = (1 / self._grid - 1).abs()
-            density = strength.clamp(min=_DENSITY_FLOOR * float(strength.max()))
+            density = strength.clamp(min=_DENSITY_FLOOR * float(strength.max())) ** (2 if coarse else 1)
             self.centers = torch.linspace(self.low, self.high, 2 * RANGE_BINS + 1)[1::2]
         else:
             self._grid = torch.tensor(sorted(set(temperatures)), dtype=torch.float64)

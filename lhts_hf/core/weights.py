@@ -51,14 +51,10 @@ def clipped_weights(log_weights: Tensor, clip: float) -> Tensor:
     return log_weights.detach().double().clamp(max=clip).exp().float()
 
 
-def ends_a_repeat(input_ids: Tensor, mask: Tensor, n: int) -> Tensor:
-    """Whether each token completes an n-gram that occurred earlier in its row. Never, for n = 0."""
-    repeated = torch.zeros(input_ids.shape, dtype=torch.bool)
-    for row, (ids, keep) in enumerate(zip(input_ids.tolist(), mask.tolist(), strict=True) if n else ()):
-        columns = [column for column, kept in enumerate(keep) if kept]
-        first_end: dict[tuple[int, ...], int] = {}
-        for stop in range(n, len(columns) + 1):
-            gram = tuple(ids[column] for column in columns[stop - n : stop])
-            if first_end.setdefault(gram, stop) != stop:
-                repeated[row, columns[stop - 1]] = True
-    return repeated
+def discounted_sums(values: Tensor, live: Tensor, discount: float) -> Tensor:
+    """At each token i, the sum over the row's later live tokens j of discount^(j - i - 1) * values[j]."""
+    values = values.masked_fill(~live, 0)
+    sums = torch.zeros_like(values)
+    for column in reversed(range(values.shape[1] - 1)):
+        sums[:, column] = values[:, column + 1] + discount * sums[:, column + 1]
+    return sums

@@ -1,22 +1,26 @@
 """The tempered ELBO during training."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..data.preparing import as_dataset
-from ..options import check_whole, checked_temperatures
-from .comparison import length_cost
+from ..data.tokenizing import Row
+from ..inference.engine import Engine
+from ..inference.prompts import prompts_from_model, prompts_from_rows
+from ..inference.samples import Sampler, Samples
+from ..options import check_whole, one_temperature
+from ..training.trainer import LHTSTrainer
 from .intervals import by_prompt, mean
-from .prompts import prompts_from_model, prompts_from_rows
-from .samplers import Draws, Experiment, Sampler
 
-_PROMPT_LENGTH = 11
+PROMPT_LENGTH = 11
 
 
 class TemperedELBOCallback(TrainerCallback):
-    """Logs `elbo_gain`, the nats gained over myopic sampling at the same T, and `elbo_gain_standard_error`.
+    """Logs `elbo_gain`, the nats gained over myopic sampling at the same T, with its error and margin.
 
+    Those are `elbo_gain_standard_error`, and `elbo_gain_margin` for a 95% interval.
     It uses the same prompts and random numbers every time, and leaves the training run unchanged.
 
     Args:
@@ -27,8 +31,8 @@ class TemperedELBOCallback(TrainerCallback):
 
     def __init__(
         self,
-        trainer: Any,
-        prompts: Any = None,
+        trainer: LHTSTrainer,
+        prompts: Iterable[str | Row] | None = None,
         *,
         long_horizon_temperature: float = 0.8,
         every_steps: int = 50,
@@ -36,7 +40,7 @@ class TemperedELBOCallback(TrainerCallback):
         samples_per_prompt: int = 1,
         max_new_tokens: int = 16,
     ) -> None:
-        (self.temperature,) = checked_temperatures("long_horizon_temperature", long_horizon_temperature)
+        self.temperature = one_temperature("long_horizon_temperature", long_horizon_temperature)
         counts = {
             "every_steps": every_steps,
             "samples_per_prompt": samples_per_prompt,
@@ -46,32 +50,44 @@ class TemperedELBOCallback(TrainerCallback):
             check_whole(name, value, 1)
         if trainer.is_fsdp_enabled:
             raise ValueError("TemperedELBOCallback does not support FSDP. Run `lhts evaluate` on a checkpoint.")
-        self.trainer, self.every_steps, self.samples_per_prompt = trainer, every_steps, samples_per_prompt
-        model, tokenizer = trainer.model, trainer.processing_class
+        self.trainer = trainer
+        self.every_steps = every_steps
+        self.samples_per_prompt = samples_per_prompt
+        model = trainer.model
         if prompts is None:
-            ids = prompts_from_model(model, num_prompts, _PROMPT_LENGTH, max_new_tokens, trainer.args.seed)
+            ids = prompts_from_model(model, num_prompts, PROMPT_LENGTH, max_new_tokens, trainer.args.seed)
         else:
             if isinstance(prompts, list):
                 prompts = [{"prompt": row} if isinstance(row, str) else row for row in prompts]
-            ids = prompts_from_rows(model, tokenizer, as_dataset(prompts), num_prompts, _PROMPT_LENGTH, max_new_tokens)
+            ids = prompts_from_rows(
+                model, trainer.plan.tokenize.tokenizer, as_dataset(prompts), num_prompts, PROMPT_LENGTH, max_new_tokens
+            )
         if len(ids) < 2:
             raise ValueError("A standard error needs at least 2 prompts. Give more.")
-        self.experiment = Experiment(model, ids, max_new_tokens, model.end_token_ids)
-        self.baseline: Draws | None = None
+        self.prompts = ids
+        self.engine = Engine(model, max_new_tokens, model.end_token_ids)
+        self.baseline: Samples | None = None
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if state.global_step % self.every_steps and state.global_step < state.max_steps:
             return
-        experiment = self.experiment
         with self.trainer.accelerator.autocast():
-            self.baseline = self.baseline or experiment.draw(Sampler(None, self.temperature), self.samples_per_prompt)
-            draws = experiment.draw(Sampler(self.temperature), self.samples_per_prompt)
-        target = (self.temperature, length_cost(experiment.model, experiment.prompts, self.temperature))
-        gain = mean(by_prompt(draws.elbo(*target) - self.baseline.elbo(*target), len(experiment.prompts)))
+            if self.baseline is None:
+                self.baseline = self.engine.sample(
+                    self.prompts, Sampler(None, self.temperature), self.samples_per_prompt
+                )
+            samples = self.engine.sample(self.prompts, Sampler(self.temperature), self.samples_per_prompt)
+        target = (self.temperature, self.engine.elbo_length_cost(self.prompts, self.temperature))
+        gain = mean(by_prompt(samples.elbo(*target) - self.baseline.elbo(*target), len(self.prompts)))
         if gain is not None:
+            errors = {
+                "elbo_gain_standard_error": gain["standard_error"],
+                "elbo_gain_margin": gain["high"] - gain["value"],
+            }
             should_log = control.should_log  # logging clears it, and the step's own log is still to come
-            self.trainer.log({"elbo_gain": gain["value"], "elbo_gain_standard_error": gain["standard_error"]})
+            self.trainer.log({"elbo_gain": gain["value"], **errors})
             control.should_log = should_log
-            sizes = {"num_prompts": len(experiment.prompts), "max_new_tokens": experiment.max_new_tokens}
+            sizes = {"num_prompts": len(self.prompts), "max_new_tokens": self.engine.max_new_tokens}
             watched = {"long_horizon_temperature": self.temperature, "gain": gain, **sizes}
-            experiment.model.config.card = {**(experiment.model.config.card or {}), "watched": watched}
+            config = self.engine.model.config
+            config.card = {**(config.card or {}), "watched": watched}

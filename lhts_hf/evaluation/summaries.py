@@ -1,13 +1,13 @@
-"""From draws to figures with intervals."""
+"""From samples to figures with intervals."""
 
 from collections import Counter
 from itertools import pairwise
 
 import numpy as np
 
+from ..inference.samples import Samples
 from .intervals import Estimate, by_prompt, from_leave_one_out, jackknife, mean, ratio
 from .metrics import ngrams, repeats
-from .samplers import Draws
 
 
 def distinct_interval(tokens: list[list[int]], prompts: int, n: int) -> Estimate | None:
@@ -20,36 +20,38 @@ def distinct_interval(tokens: list[list[int]], prompts: int, n: int) -> Estimate
         return from_leave_one_out(len(owners) / sizes.sum(), (len(owners) - only_here) / (sizes.sum() - sizes))
 
 
-def text_columns(draws: Draws, prompts: int) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def text_columns(samples: Samples, prompts: int) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """The numerator and denominator of each per-token figure, for each prompt."""
-    lengths = by_prompt([len(row) for row in draws.tokens], prompts)
-    columns = {"log_likelihood": (by_prompt(draws.log_probs, prompts), lengths)}
-    if draws.entropies:
-        columns["entropy"] = (by_prompt(draws.entropies, prompts), lengths)
+    lengths = by_prompt([len(row) for row in samples.tokens], prompts)
+    columns = {"log_likelihood": (by_prompt(samples.log_probs, prompts), lengths)}
+    if samples.entropies:
+        columns["entropy"] = (by_prompt(samples.entropies, prompts), lengths)
     for n in (1, 4):
-        repeated, total = zip(*(repeats(row, n) for row in draws.tokens), strict=True)
+        repeated, total = zip(*(repeats(row, n) for row in samples.tokens), strict=True)
         columns[f"repetition_{n}"] = (by_prompt(repeated, prompts), by_prompt(total, prompts))
     return columns
 
 
-def text_figures(draws: Draws, prompts: int) -> dict[str, Estimate | None]:
-    columns = text_columns(draws, prompts)
+def text_figures(samples: Samples, prompts: int) -> dict[str, Estimate | None]:
+    columns = text_columns(samples, prompts)
     return {
         "entropy": None,
         **{name: ratio(*pair) for name, pair in columns.items()},
-        "distinct_2": distinct_interval(draws.tokens, prompts, 2),
+        "distinct_2": distinct_interval(samples.tokens, prompts, 2),
         "length": mean(columns["log_likelihood"][1]),
-        "stopped": mean(by_prompt([any(t in draws.end_token_ids for t in row[-1:]) for row in draws.tokens], prompts)),
+        "stopped": mean(
+            by_prompt([any(t in samples.end_token_ids for t in row[-1:]) for row in samples.tokens], prompts)
+        ),
     }
 
 
-def excess_repetition(draws: Draws, sweep: list[Draws], prompts: int, n: int) -> Estimate | None:
+def excess_repetition(samples: Samples, sweep: list[Samples], prompts: int, n: int) -> Estimate | None:
     """Repetition less that of the sweep at the same likelihood, read off the line between its two nearest points.
 
     None unless the sweep has a point on each side.
     """
 
-    def columns(of: Draws) -> tuple[np.ndarray, ...]:
+    def columns(of: Samples) -> tuple[np.ndarray, ...]:
         named = text_columns(of, prompts)
         return (*named["log_likelihood"], *named[f"repetition_{n}"])
 
@@ -60,8 +62,8 @@ def excess_repetition(draws: Draws, sweep: list[Draws], prompts: int, n: int) ->
         x, y, x_low, y_low, x_high, y_high = (means[i] / means[i + 1] for i in range(0, 12, 2))
         return y - y_low - (y_high - y_low) * (x - x_low) / (x_high - x_low)
 
-    own, points = columns(draws), sorted(map(columns, sweep), key=likelihood)
-    for low, high in pairwise(points):
+    own = columns(samples)
+    for low, high in pairwise(sorted(map(columns, sweep), key=likelihood)):
         if likelihood(low) <= likelihood(own) <= likelihood(high):
             return jackknife(excess, *own, *low, *high)
     return None

@@ -86,7 +86,7 @@ def _usage(config: LHTSConfig, folded_temperature: float | None) -> str:
     low, high = config.trained_temperatures or (1, 1)
     text = "It needs transformers and peft. Add `num_particles=8` to come closer to the target, at more cost."
     options = ", trust_remote_code=True"
-    arguments = f"long_horizon_temperature={min(max(0.8, low), high):g}"
+    arguments = f"long_horizon_temperature={min(max(0.5 if (config.card or {}).get('chat') else 0.8, low), high):g}"
     if folded_temperature is not None:
         text = (
             f"This is a stock model, fixed at T = {folded_temperature:g}. Every input must begin with its BOS token, "
@@ -119,7 +119,10 @@ def _training_facts(config: LHTSConfig) -> dict[str, str]:
     facts["Length policy"] = as_text(config.length_policy)
     if run:
         loops = f", with no bonus for repeated {run['neutral_repeats']}-grams" if run["neutral_repeats"] else ""
-        facts["Loss"] = f"The {run['estimator'].replace('_', ' ')} estimator on {_SOURCES[run['sample_source']]}{loops}"
+        loss = "The tempered ELBO of the model's own samples"
+        if run["sample_source"] in _SOURCES:
+            loss = f"The {run['estimator'].replace('_', ' ')} estimator on {_SOURCES[run['sample_source']]}"
+        facts["Loss"] = loss + loops
         facts["Compute"] = (
             f"{run['steps']:,} steps, {run['tokens']:,} tokens, {run['seconds'] / 60:.1f} minutes on "
             f"{as_text(run['hardware'])}, sampling included"

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft import PeftModel
@@ -106,9 +106,10 @@ def load_causal_lm(name: str, **kwargs: Any) -> tuple[Network, str, str | None]:
     if revision is not None:
         kwargs["revision"] = revision
     with explaining_damage(name):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, **{"use_safetensors": True, **kwargs, "output_loading_info": True}
         )
+    model, report = loaded
     if report["missing_keys"]:
         raise ValueError(
             f"{name} lacks weights for {sorted(report['missing_keys'])[:3]}, which would be random. "
@@ -138,7 +139,7 @@ def as_plain_model(model: Any) -> Network:
             "This model has adapter layers inside it. Load the base model afresh, or give a `peft.PeftModel` "
             "(from `AutoPeftModelForCausalLM`), whose adapter is then merged into a copy."
         )
-    return model
+    return cast(Network, model)
 
 
 def load_base(config: LHTSConfig, origin: Origin, ref_model: ModelOrName | None = None, /, **kwargs: Any) -> Network:

@@ -25,6 +25,7 @@ from .base_models import (
     load_base,
 )
 from .configuration import LHTSConfig
+from .generation import OWN_OPTIONS
 from .network import Network
 from .policy import Policy
 from .temperatures import as_temperatures
@@ -85,8 +86,8 @@ class LHTSPreTrainedModel(PreTrainedModel):
 
         Args:
             ref_model: the base model, loaded or by name, if it is no longer where the checkpoint says.
-            long_horizon_temperature, num_particles: the loaded model's defaults, for programs such as
-                lm-evaluation-harness that pass options only here.
+            long_horizon_temperature, num_particles, length_policy, neutral_repeats: the loaded model's defaults, for
+                programs such as lm-evaluation-harness that pass options only here.
         """
         name = os.fspath(pretrained_model_name_or_path)
         access = location_options(kwargs)
@@ -100,13 +101,14 @@ class LHTSPreTrainedModel(PreTrainedModel):
         config = LHTSConfig.from_dict(saved)
         for key in [key for key in kwargs if key in LHTSConfig.__annotations__ or key == "use_cache"]:
             setattr(config, key, kwargs.pop(key))
-        defaults = {key: kwargs.pop(key) for key in ("long_horizon_temperature", "num_particles") if key in kwargs}
+        defaults = {key: kwargs.pop(key) for key in OWN_OPTIONS if key in kwargs}
         as_temperatures(defaults.get("long_horizon_temperature", 1), "long_horizon_temperature", 1)
         wants_report = kwargs.pop("output_loading_info", False)
         with explaining_damage(name):
             if config.kind != "adapter":
                 kwargs.update(config=config, output_loading_info=True, use_safetensors=True)
-                model, report = super().from_pretrained(name, **kwargs)
+                loaded: Any = super().from_pretrained(name, **kwargs)
+                model, report = loaded
             else:
                 model, report = cls._from_adapter(name, config, access, ref_model, kwargs)
         if report["missing_keys"] or report["unexpected_keys"]:

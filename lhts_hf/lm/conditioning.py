@@ -64,7 +64,9 @@ class Lookahead(nn.Module):
     @torch.no_grad()
     def calibrate(self, mean: Tensor, std: Tensor, output_weight: Tensor) -> None:
         self.mean.copy_(mean)
-        self.inverse_std.copy_(1 / (std + 0.05 * std.mean()).clamp(min=1e-6))
+        # A batch of nearly equal states says nothing of their spread, so their typical size stands in for it.
+        shortfall = (mean.abs().median() - 4 * std.mean()).clamp(min=0)
+        self.inverse_std.copy_(1 / (std + 0.05 * std.mean() + shortfall).clamp(min=1e-6))
         self.gain.fill_(0.2 / output_weight.float().var(0).mean().sqrt())
 
     def forward(self, hidden: Tensor, strength: Tensor) -> Tensor:

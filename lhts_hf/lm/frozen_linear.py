@@ -29,7 +29,9 @@ class FrozenLinear(TorchFunctionMode):
         super().__init__()
         self._cast = WeakIdKeyDictionary()  # a cast goes when its weight does, as a centred output layer soon will
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         if (func is linear or func is torch.addmm) and not kwargs and len(args) == 3 and not torch.is_grad_enabled():
             # GPT-2's Conv1D calls addmm, with the weight transposed.
             x, weight, bias = args if func is linear else (args[1], args[2], args[0])
@@ -40,14 +42,16 @@ class FrozenLinear(TorchFunctionMode):
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
         lowered = autocast_dtype(x.device)
-        dtype, matrix = lowered or weight.dtype, weight.T if transposed else weight
+        dtype = lowered or weight.dtype
+        matrix = weight.T if transposed else weight
         onednn = x.is_cpu and _HAS_ONEDNN and torch.backends.mkldnn.enabled and _onednn_takes(dtype)
         if lowered:
             if weight not in self._cast:
                 matrix = matrix.to(dtype).contiguous().detach()  # the entry must not keep its own key alive
                 packed = torch.ops.mkldnn._reorder_linear_weight(matrix) if onednn else matrix
                 self._cast[weight] = packed, None if bias is None else bias.to(dtype)
-            x, (matrix, bias) = x.to(dtype), self._cast[weight]
+            x = x.to(dtype)
+            matrix, bias = self._cast[weight]
         if onednn:
             return torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
         return linear(x, matrix, bias)

@@ -1,31 +1,39 @@
 """`generate` with both temperatures."""
 
 import copy
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
+from transformers import (
+    GenerationConfig,
+    GenerationMixin,
+    LogitsProcessorList,
+    StoppingCriteriaList,
+    StopStringCriteria,
+)
 
-from .generation_options import check_options, check_particle_options, warn_about_training
-from .length import calibrate_length_costs
+from .configuration import LHTSConfig
+from .constraints import RefusingRowState, is_stateless
+from .generation_options import Options, check_options, check_particle_options, warn_about_training
+from .merging import merged_weights
+from .network import Network
+from .particle_generation import ParticleCall, check_room
+from .policy import Policy
 from .prefix import Rows, add_start_tokens, cached_slots, check_context, check_position_ids, mark_cache
 from .processors import LHTSLogitsProcessor, StreamerWithoutPrefix, WithoutPrefix
-from .smc import sample_particles
 from .temperatures import Temperature, as_temperatures
 
 _DEFAULT_NEW_TOKENS = 20  # as in transformers
+OWN_OPTIONS = ("long_horizon_temperature", "num_particles", "length_policy", "neutral_repeats")
 
 
-@dataclass
-class _Call:
-    """What the overrides below need to know about the running `generate` call."""
+class Call(NamedTuple):
+    """What `forward` and the processors need to know about the running `generate` call."""
 
-    rows: Rows
-    caller_mask: Tensor
-    num_particles: int | None
+    policy: Policy
+    caller_mask: Tensor | None  # if a column was added for the prefix, the mask without it
 
 
 def sampling_defaults(base: GenerationConfig) -> GenerationConfig:
@@ -34,20 +42,22 @@ def sampling_defaults(base: GenerationConfig) -> GenerationConfig:
     for name in ("top_p", "top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff", "repetition_penalty"):
         setattr(config, name, None)
     # The temperature is set because `pipeline` would otherwise choose 0.7.
-    config.do_sample, config.top_k, config.temperature, config._from_model_config = True, 0, 1.0, False
+    vars(config).update(do_sample=True, top_k=0, temperature=1.0, _from_model_config=False)
     return config
 
 
-def _length_options(options: dict[str, Any], own_max_length: bool, rows: Rows, limit: int | None) -> dict[str, int]:
-    """The length options, moved by the prefix's column, after checking that the result fits the context."""
-    longest, width = int(rows.attention_mask.sum(1).max()), rows.input_ids.shape[1] - rows.shift
-    new_tokens, max_length = options.get("max_new_tokens"), options.get("max_length")
-    changed = {"min_length": options["min_length"] + rows.shift} if options.get("min_length") else {}
+def _length_options(options: Options, own_max_length: bool, rows: Rows, limit: int | None, shift: int) -> Options:
+    """The length options for prompts with `shift` more columns, after checking that the result fits the context."""
+    longest = int(rows.attention_mask.sum(1).max())
+    width = rows.input_ids.shape[1] - rows.shift
+    new_tokens = options.get("max_new_tokens")
+    max_length = options.get("max_length")
+    changed = {"min_length": options["min_length"] + shift} if options.get("min_length") else {}
     if new_tokens is None:
         new_tokens = _DEFAULT_NEW_TOKENS if max_length is None else max_length - width
         if limit is not None and not own_max_length:  # a default length gives way to the context
             new_tokens = min(new_tokens, max(1, limit - longest))
-        changed["max_length"] = width + rows.shift + new_tokens
+        changed["max_length"] = width + shift + new_tokens
     check_context(longest + new_tokens, limit, "Shorten the prompt, or lower `max_new_tokens` or `max_length`.")
     return changed
 
@@ -56,9 +66,7 @@ def _hide_prefix(output: Any, width: int) -> Any:
     """Drop the added column from what `generate` returns. `width` is that of the prompt with the column."""
     if isinstance(output, Tensor):
         return output[:, 1:]
-    for name in ("sequences", "particles"):
-        if name in output:
-            output[name] = output[name][..., 1:]
+    output["sequences"] = output["sequences"][:, 1:]
     for name, first_key in (("hidden_states", 0), ("attentions", 1)):
         if output.get(name):
             output[name] = tuple(
@@ -69,12 +77,15 @@ def _hide_prefix(output: Any, width: int) -> Any:
 
 
 class LHTSGenerationMixin(GenerationMixin):
-    config: Any
-    generation_config: Any
-    language_model: Any
-    device: Any
+    config: LHTSConfig
+    generation_config: GenerationConfig
+    language_model: Network
+
+    def policy(self) -> Policy:
+        raise NotImplementedError
 
     def resolve_temperatures(self, value: Temperature | None, rows: int) -> Tensor:
+        """One long horizon temperature a row: `value`, else that of the generation config, else 1."""
         if value is None:
             value = getattr(self.generation_config, "long_horizon_temperature", None)
         return as_temperatures(1.0 if value is None else value, "long_horizon_temperature", rows)
@@ -90,6 +101,8 @@ class LHTSGenerationMixin(GenerationMixin):
         long_horizon_temperature: Temperature | None = None,
         temperature: Temperature | None = None,
         num_particles: int | None = None,
+        length_policy: str | None = None,
+        neutral_repeats: int | None = None,
         **kwargs: Any,
     ) -> Any:
         """Generate as in transformers, by default sampling with no top-k.
@@ -98,42 +111,60 @@ class LHTSGenerationMixin(GenerationMixin):
             long_horizon_temperature: T of the target p^(1/T), one value or one per row. Defaults to the field of that
                 name in the generation config, else 1.
             temperature: ordinary temperature on top of q_T, one value or one per row. 0 is greedy.
-            num_particles: correct q_T toward the target with this many particles for each returned sequence. With
+            num_particles: sample the target itself, with this many particles for each returned sequence. With
                 `return_dict_in_generate=True` the result also holds the weights and the estimate of log Z.
+            length_policy: how particles weigh outputs of different lengths: "stepwise", "neutral" or "exact". By
+                default the model's own, and stepwise if it is untrained.
+            neutral_repeats: give particles no bonus for what follows a repeated n-gram of this size.
         """
         if "past_key_values" in kwargs:
             kwargs["cache"] = kwargs.pop("past_key_values")
+        named = (long_horizon_temperature, num_particles, length_policy, neutral_repeats, temperature)
         own = {k: v for k, v in vars(generation_config).items() if v is not None} if generation_config else {}
         own.update(kwargs, logits_processor=logits_processor)
-        named = {"long_horizon_temperature": long_horizon_temperature, "temperature": temperature}
-        own.update({k: v for k, v in {**named, "num_particles": num_particles}.items() if v is not None})
+        own.update({k: v for k, v in zip((*OWN_OPTIONS, "temperature"), named, strict=True) if v is not None})
         options = {**vars(self.generation_config), **own}
-        check_options(options)
+        check_options(options, own)
 
         input_ids, mask = self._prompt(inputs, kwargs, options)
         rows = add_start_tokens(input_ids, mask, self.config.start_token_id)
         temperatures = self.resolve_temperatures(options.get("long_horizon_temperature"), len(mask)).to(mask.device)
         given = options.get("temperature")
         myopic = as_temperatures(1.0 if given is None else given, "temperature", len(mask), allow_zero=True)
-        changed: dict[str, Any] = _length_options(
-            options, own.get("max_length") is not None, rows, self.config.context_length
-        )
+        num_particles = options.get("num_particles")
+        shift = rows.shift if num_particles is None else 0  # particles add the prefix's column themselves
+        changed = _length_options(options, own.get("max_length") is not None, rows, self.config.context_length, shift)
         changed["temperature"] = 1.0
         cached_slots(kwargs.get("cache"), temperatures)
+        copies = options.get("num_return_sequences") or 1
+        policy = self.policy()
+        processors = list(logits_processor or [])
 
-        num_particles = options.get("num_particles")
         if num_particles is None:
             warn_about_training(self.config, temperatures)
+            policy.merged = merged_weights(self.language_model, temperatures)
+            kwargs.update(attention_mask=rows.attention_mask, _temperatures=temperatures)
+            kwargs["_call"] = Call(policy, mask if shift else None)
         else:
-            check_particle_options(num_particles, options, myopic)
-            changed["num_return_sequences"] = (options.get("num_return_sequences") or 1) * int(num_particles)
-        processors = LogitsProcessorList(logits_processor or [])
-        if (myopic == 0).all() and (options.get("num_return_sequences") or 1) == 1:
+            check_particle_options(options, myopic)
+            size = int(num_particles)
+            check_room(policy, len(mask) * copies, size)
+            changed["num_return_sequences"] = copies * size
+            processors = [p if size == 1 or is_stateless(p) else RefusingRowState(p, size) for p in processors]
+            settings = (size, options.get("length_policy"), options.get("neutral_repeats") or 0)
+            kwargs["custom_generate"] = ParticleCall(rows, temperatures, *settings, kwargs.pop("streamer", None))
+            kwargs["attention_mask"] = mask
+            # transformers drops the tokenizer on its way to a custom method, and would then refuse stop strings.
+            if options.get("stop_strings") and kwargs.get("tokenizer") is not None:
+                stop = StopStringCriteria(kwargs["tokenizer"], options["stop_strings"])
+                stopping_criteria = StoppingCriteriaList([*(stopping_criteria or []), stop])
+                changed["stop_strings"] = None
+
+        if (myopic == 0).all() and copies == 1:
             changed["do_sample"] = False
         elif options.get("do_sample") and (myopic != 1).any():
             processors.append(LHTSLogitsProcessor(myopic))
-
-        if rows.shift:
+        if shift:
             stopping_criteria = StoppingCriteriaList(map(WithoutPrefix, stopping_criteria or []))
             if kwargs.get("streamer") is not None:
                 kwargs["streamer"] = StreamerWithoutPrefix(kwargs["streamer"])
@@ -143,31 +174,28 @@ class LHTSGenerationMixin(GenerationMixin):
             generation_config = copy.deepcopy(generation_config)
             vars(generation_config).update(changed)
             kwargs = {name: value for name, value in kwargs.items() if name not in changed}
+        input_ids = pad(input_ids, (shift, 0), value=self.config.start_token_id)
         output = super().generate(
-            pad(input_ids, (rows.shift, 0), value=self.config.start_token_id),
-            generation_config,
-            processors,
-            stopping_criteria,
-            attention_mask=rows.attention_mask,
-            _temperatures=temperatures,
-            _call=_Call(rows, mask, num_particles),
-            **kwargs,
+            input_ids, generation_config, LogitsProcessorList(processors), stopping_criteria, **kwargs
         )
         for cache in (kwargs.get("cache"), getattr(output, "cache", None)):
             mark_cache(cache, rows.added, temperatures)
-        return _hide_prefix(output, rows.input_ids.shape[1]) if rows.shift else output
+        return _hide_prefix(output, input_ids.shape[1]) if shift else output
 
-    def _prompt(self, inputs: Tensor | None, kwargs: dict[str, Any], options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def _prompt(self, inputs: Tensor | None, kwargs: Options, options: Options) -> tuple[Tensor, Tensor]:
         """Take the prompt's ids and mask out of `kwargs`, filling in what is missing as transformers does."""
-        input_ids, mask = kwargs.pop("input_ids", None), kwargs.pop("attention_mask", None)
+        input_ids = kwargs.pop("input_ids", None)
+        mask = kwargs.pop("attention_mask", None)
         if inputs is not None and input_ids is not None:
             raise ValueError("Give the prompt once: as the first argument or as `input_ids`.")
         input_ids = inputs if input_ids is None else input_ids
         if input_ids is None:
-            input_ids, mask = torch.tensor([[self.config.start_token_id]], device=self.device), None
-        input_ids = input_ids.to(self.device, torch.long)  # a tokenizer makes float ids of an empty prompt
+            input_ids = torch.tensor([[self.config.start_token_id]])
+            mask = None
+        input_ids = input_ids.to(self.policy().device, torch.long)  # a tokenizer makes float ids of an empty prompt
         if mask is None:
-            pad_token_id, ends = options.get("pad_token_id"), options.get("eos_token_id")
+            pad_token_id = options.get("pad_token_id")
+            ends = options.get("eos_token_id")
             others = [None, self.config.start_token_id, *(ends if isinstance(ends, list) else [ends])]
             mask = torch.ones_like(input_ids) if pad_token_id in others else input_ids != pad_token_id
         mask = mask.to(input_ids)
@@ -176,55 +204,25 @@ class LHTSGenerationMixin(GenerationMixin):
         check_position_ids(kwargs.pop("position_ids", None), mask)
         return input_ids, mask
 
-    def prepare_inputs_for_generation(
-        self, input_ids: Tensor, _call: _Call | None = None, **kwargs: Any
-    ) -> dict[str, Any]:
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> Options:
         return self.language_model.prepare_inputs_for_generation(input_ids, **kwargs)
 
     def _get_logits_processor(  # type: ignore[override]
         self, generation_config: GenerationConfig, **kwargs: Any
     ) -> LogitsProcessorList:
-        """Build the processors for the caller's layout, so that penalties never count the prefix."""
+        """Build the processors for the caller's layout, so that penalties never count the prefix.
+
+        transformers has no public hook between building its processors and running them.
+        """
         call = (kwargs.get("model_kwargs") or {}).get("_call")
-        if call is None or not call.rows.shift:
+        if call is None or call.caller_mask is None:
             return super()._get_logits_processor(generation_config, **kwargs)  # type: ignore[misc]
-        config: Any = copy.copy(generation_config)
-        config.max_length, config.min_length = config.max_length - 1, max((config.min_length or 0) - 1, 0)
+        config = copy.copy(generation_config)
+        config.max_length -= 1
+        config.min_length = max((config.min_length or 0) - 1, 0)
         mask = call.caller_mask.repeat_interleave(max(config.num_beams, config.num_return_sequences), 0)
         kwargs["input_ids_seq_length"] -= 1
         kwargs["encoder_input_ids"] = kwargs["encoder_input_ids"][:, 1:]
         kwargs["model_kwargs"] = {"attention_mask": None if mask.all() else mask}
         processors = super()._get_logits_processor(config, **kwargs)  # type: ignore[misc]
         return LogitsProcessorList([WithoutPrefix(processors)] if processors else [])
-
-    def _sample(  # type: ignore[override]
-        self: Any,
-        input_ids: Any,
-        logits_processor: Any,
-        stopping_criteria: StoppingCriteriaList,
-        generation_config: Any,
-        **kwargs: Any,
-    ) -> Any:
-        call = kwargs.get("_call")
-        if call is None or call.num_particles is None:
-            return super()._sample(input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)  # type: ignore[misc]
-        calibrate_length_costs(self, call.rows)
-        prompts = [part.repeat_interleave(generation_config.num_return_sequences, 0) for part in call.rows[:2]]
-        width, pad_token = input_ids.shape[1], generation_config._pad_token_tensor
-
-        def as_given(sequences: Tensor) -> Tensor:
-            """Put back the caller's padding, in place of the start tokens that the model reads."""
-            return torch.cat([input_ids, sequences[:, width:]], 1)
-
-        output = sample_particles(
-            self,
-            (prompts[0], prompts[1]),
-            kwargs["_temperatures"],
-            int(call.num_particles),
-            (lambda ids, scores: logits_processor(as_given(ids), scores)) if logits_processor else None,
-            lambda ids, scores: stopping_criteria(as_given(ids), scores),
-            self.config.start_token_id if pad_token is None else int(pad_token),
-        )
-        output.sequences[:, :width] = input_ids[:: call.num_particles]
-        output["particles"][..., :width] = input_ids[:: call.num_particles, None]
-        return output if generation_config.return_dict_in_generate else output.sequences

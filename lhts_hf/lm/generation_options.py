@@ -6,8 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from .configuration import LHTSConfig
+
+Options = dict[str, Any]  # keywords of `generate`, or fields of a generation config
+
 # Each option is listed with the value that switches it off. None switches off all of them.
-_REFUSED = {
+_REFUSED: Options = {
     "assistant_model": None,
     "assistant_early_exit": None,
     "custom_generate": None,
@@ -16,9 +20,8 @@ _REFUSED = {
     "token_healing": False,
     "token_type_ids": None,
 }
-_REFUSED_WITH_PARTICLES = {
+_REFUSED_WITH_PARTICLES: Options = {
     "num_beams": 1,
-    "streamer": None,
     "do_sample": True,
     "cache": None,
     "prompt_lookup_num_tokens": None,
@@ -28,7 +31,7 @@ _REFUSED_WITH_PARTICLES = {
     "output_hidden_states": False,
     "watermarking_config": None,
 }
-_CHANGE_THE_TARGET: dict[str, Any] = {
+_CHANGE_THE_TARGET: Options = {
     "top_k": 0,
     "top_p": 1,
     "top_h": None,
@@ -54,26 +57,31 @@ _CHANGE_THE_TARGET: dict[str, Any] = {
 }
 
 
-def _in_use(options: dict[str, Any], off_values: dict[str, Any]) -> str:
+def _in_use(options: Options, off_values: Options) -> str:
     names = [k for k, off in off_values.items() if options.get(k) is not None and (off is None or options[k] != off)]
     return ", ".join(f"`{name}`" for name in names)
 
 
-def check_options(options: dict[str, Any]) -> None:
+def check_options(options: Options, own: Options) -> None:
+    """`own` are those of the `options` that the call itself gave."""
+    if options.get("num_particles") is None and (unused := _in_use(own, {"length_policy": None, "neutral_repeats": 0})):
+        warnings.warn(f"{unused} has an effect only with `num_particles`.", stacklevel=4)
     if refused := _in_use(options, _REFUSED):
         raise ValueError(f"{refused} cannot be used with a temperature prefix. Call `generate` without it.")
     if options.get("cache_implementation") == "paged":
         raise ValueError('`cache_implementation="paged"` cannot be used with a temperature prefix. Use another cache.')
 
 
-def check_particle_options(num_particles: Any, options: dict[str, Any], myopic_temperatures: Tensor) -> None:
-    if isinstance(num_particles, bool) or not isinstance(num_particles, Integral) or num_particles < 1:
-        raise ValueError(f"`num_particles` must be a whole number of at least 1, not {num_particles!r}.")
+def check_particle_options(options: Options, myopic_temperatures: Tensor) -> None:
+    for name, least in (("num_particles", 1), ("neutral_repeats", 0)):
+        value = options.get(name)
+        if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least):
+            raise ValueError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
     refused = "`temperature=0`" if (myopic_temperatures == 0).any() else _in_use(options, _REFUSED_WITH_PARTICLES)
     if refused:
         raise ValueError(
-            f"This value of {refused} cannot be used with `num_particles`, which samples a pool and picks the output "
-            "only at the end. Remove one of the two."
+            f"This value of {refused} cannot be used with `num_particles`, which samples a pool of outputs and "
+            "draws one by weight. Remove one of the two."
         )
     if changing := _in_use(options, _CHANGE_THE_TARGET):
         warnings.warn(
@@ -83,9 +91,9 @@ def check_particle_options(num_particles: Any, options: dict[str, Any], myopic_t
         )
 
 
-def warn_about_training(config: Any, temperatures: Tensor) -> None:
+def warn_about_training(config: LHTSConfig, temperatures: Tensor) -> None:
     """Say when plain sampling at these temperatures is not what the model was trained for."""
-    tempered = temperatures[temperatures != 1] if not config.base_finetuned else temperatures
+    tempered = temperatures if config.kind == "full" else temperatures[temperatures != 1]
     if len(tempered) == 0:
         return
     if config.trained_temperatures is None:

@@ -1,57 +1,70 @@
-"""The cost per token, mu_T, that keeps the target from favouring early stops."""
+"""Length policies, and the cost per token, mu_T, by which the neutral one keeps the target from favouring stops."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .decoding import sample_reference
-from .frozen_linear import FrozenLinear
-from .network import OutputHead
-from .prefix import Rows
+from .configuration import LHTSConfig
+from .policy import Model
+from .prefix import Prompts, Rows
+from .sampling import sample_completions
 
-LENGTH_POLICIES = ("neutral", "exact")
-_GRID = (0.1, 0.25, 0.4, 0.55, 0.7, 0.8, 0.9, 1.1, 1.25, 1.5)
+LENGTH_POLICIES = ("stepwise", "neutral", "exact")
 CALIBRATION_SAMPLES = 16
+_GRID = (0.1, 0.25, 0.4, 0.55, 0.7, 0.8, 0.9, 1.1, 1.25, 1.5)
 _STEPS = 32
 
+CostTable = dict[str, list[float]]  # `temperatures`, and their `costs`
 
-def calibrate_length_costs(model: Any, prompts: Rows) -> None:
-    """Store in the config the mean log S per step under myopic sampling, unless it is there or not needed."""
-    config = model.config
-    if config.length_policy not in LENGTH_POLICIES:
-        raise ValueError(f"`length_policy` must be one of {LENGTH_POLICIES}, not {config.length_policy!r}.")
-    if config.length_policy == "exact" or config.length_costs is not None:
-        return
-    reference, device = model.reference().network, prompts.input_ids.device
-    head = OutputHead.of(reference)
-    rows = torch.arange(CALIBRATION_SAMPLES, device=device) % len(prompts.input_ids)
+
+def choose_length_policy(config: LHTSConfig, asked_for: str | None) -> str:
+    """The policy of particles. Unless the call names one, it is the config's, and stepwise if that lacks its costs."""
+    policy = config.length_policy if asked_for is None else asked_for
+    if policy not in LENGTH_POLICIES:
+        raise ValueError(f"`length_policy` must be one of {', '.join(LENGTH_POLICIES)}, not {policy!r}.")
+    return "stepwise" if asked_for is None and policy == "neutral" and config.length_costs is None else policy
+
+
+def calibrate_costs(model: Model, prompts: Rows, grid: Sequence[float] = _GRID) -> CostTable:
+    """The mean log S per step under myopic sampling, at each temperature of `grid`. The model is not changed."""
+    rows = torch.arange(CALIBRATION_SAMPLES) % len(prompts.input_ids)
     longest = int(prompts.attention_mask.sum(1).max())
-    steps = max(1, min(_STEPS, (config.context_length or longest + _STEPS) - longest))
-    uniforms = torch.rand(CALIBRATION_SAMPLES, steps, generator=torch.Generator().manual_seed(0)).to(device)
+    steps = max(1, min(_STEPS, (model.config.context_length or longest + _STEPS) - longest))
+    uniforms = torch.rand(CALIBRATION_SAMPLES, steps, generator=torch.Generator().manual_seed(0))
+    reference = model.reference()
+    costs = []
     # Short prompts share one batch. Long ones take a batch for each temperature, to bound the cache.
-    costs, products = [], FrozenLinear()
-    for grid in torch.tensor(_GRID, device=device).split(len(_GRID) if longest <= 2 * _STEPS else 1):
-        chosen = rows.repeat(len(grid))
-        with products:
-            samples = sample_reference(
-                reference,
-                head,
-                (prompts.input_ids[chosen], prompts.attention_mask[chosen]),
-                grid.repeat_interleave(CALIBRATION_SAMPLES),
-                uniforms.repeat(len(grid), 1),
-                model.end_token_ids,
-            )
-        totals, counts = (part.reshape(len(grid), -1).sum(1) for part in (samples.log_normalizers, samples.live))
-        costs += (totals / counts).tolist()
-    config.length_costs = {"temperatures": list(_GRID), "costs": costs}
+    for part in torch.tensor(grid).split(len(grid) if longest <= 2 * _STEPS else 1):
+        chosen = rows.repeat(len(part))
+        temperatures = part.repeat_interleave(CALIBRATION_SAMPLES)
+        batch = Prompts(prompts.input_ids[chosen], prompts.attention_mask[chosen], temperatures)
+        samples = sample_completions(reference, batch, uniforms.repeat(len(part), 1), model.end_token_ids)
+        totals = samples.log_normalizers.view(len(part), -1).sum(1)
+        costs += (totals / samples.live.view(len(part), -1).sum(1)).tolist()
+    return {"temperatures": list(grid), "costs": costs}
 
 
-def length_costs(config: Any, temperatures: Tensor) -> Tensor:
+def interpolate_costs(table: CostTable, temperatures: Tensor) -> Tensor:
     """mu_T for each temperature. mu_T / (1 - 1/T) is a mean Renyi entropy, which is smooth, so that is interpolated."""
-    if config.length_policy == "exact":
-        return torch.zeros_like(temperatures)
-    grid, costs = (np.array(config.length_costs[key]) for key in ("temperatures", "costs"))
-    entropies = np.interp(temperatures.cpu().numpy(), grid, costs / (1 - 1 / grid))
+    grid = np.array(table["temperatures"])
+    entropies = np.interp(temperatures.cpu().numpy(), grid, np.array(table["costs"]) / (1 - 1 / grid))
     return torch.from_numpy(entropies).to(temperatures) * (1 - 1 / temperatures)
+
+
+def length_costs(config: LHTSConfig, temperatures: Tensor) -> Tensor:
+    """mu_T as the config holds it, and 0 under the exact policy."""
+    if config.length_policy == "exact" or config.length_costs is None:
+        return torch.zeros_like(temperatures)
+    return interpolate_costs(config.length_costs, temperatures)
+
+
+def neutral_costs(model: Model, prompts: Rows, temperatures: Tensor) -> Tensor:
+    """mu_T under the neutral policy: the model's own, else calibrated on `prompts` for these temperatures alone."""
+    table = model.config.length_costs
+    if table is None:
+        above = np.searchsorted(_GRID, temperatures.cpu().numpy())
+        neighbours = np.unique(np.clip([above - 1, above], 0, len(_GRID) - 1))
+        table = calibrate_costs(model, prompts, [_GRID[index] for index in neighbours])
+    return interpolate_costs(table, temperatures)

@@ -15,7 +15,8 @@ from .base_models import ModelOrName, access_options, as_plain_model, load_base,
 from .checkpoints import LHTSPreTrainedModel
 from .conditioning import Lookahead, TemperaturePrefix, add_prefix
 from .configuration import LHTSConfig
-from .generation import LHTSGenerationMixin, sampling_defaults
+from .generation import Call, LHTSGenerationMixin, sampling_defaults
+from .merging import forget_merged
 from .network import Network, check_separable, mask_if_padded
 from .policy import Policy
 from .prefix import (
@@ -50,7 +51,7 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
             language_model = AutoModelForCausalLM.from_config(config.text_config)
         else:
             for module in language_model.modules():  # or `post_init` would redraw those made by hand
-                module._is_hf_initialized = True
+                vars(module)["_is_hf_initialized"] = True
         self.language_model = language_model
         self.temperature_prefix = TemperaturePrefix(self.get_input_embeddings().weight.shape[1])
         self.temperature_prefix.to(self.get_input_embeddings().weight.device)
@@ -60,6 +61,8 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
         self._separable = False
         self.set_reference(None)
         self.post_init()
+        if hasattr(language_model, "hf_device_map"):  # so that `pipeline` and accelerate leave it where it is
+            self.hf_device_map = language_model.hf_device_map
         if config.adapter is not None:
             inject_adapter(language_model, config.adapter)
         if config.lookahead_rank:
@@ -106,6 +109,11 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
         model.origin = access_options(kwargs)
         model.generation_config = sampling_defaults(network.generation_config)
         return model.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            forget_merged(self.language_model)
+        return super().train(mode)
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, TemperaturePrefix | Lookahead):
@@ -179,6 +187,7 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
         long_horizon_temperature: Temperature | None = None,
         return_dict: bool | None = None,
         _temperatures: Tensor | None = None,
+        _call: Call | None = None,
         _loss: Callable[[Policy], object] | None = None,
         **kwargs: Any,
     ) -> Any:
@@ -195,9 +204,11 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
                 raise ValueError(f"`{name}` cannot be used with a temperature prefix. Pass `input_ids` alone.")
         if input_ids is None:
             raise ValueError("Pass `input_ids`.")
-        if _temperatures is not None and position_ids is not None:  # `generate` has placed the slots already
+        if (
+            _call is not None and _temperatures is not None and position_ids is not None
+        ):  # `generate` has placed the slots already
             inputs = {"attention_mask": attention_mask, "cache": cache, **kwargs}
-            return self.policy().predict(input_ids, position_ids, _temperatures, logits_to_keep, **inputs)
+            return _call.policy.predict(input_ids, position_ids, _temperatures, logits_to_keep, **inputs)
 
         cache = kwargs.pop("past_key_values", cache)
         width = input_ids.shape[-1]
@@ -221,7 +232,7 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
         if output.attentions:
             parts["attentions"] = tuple(layer[..., shift:, int(added.any()) :] for layer in output.attentions)
         if labels is not None:
-            parts["loss"] = self.loss_function(output.logits, labels, output.logits.shape[-1], **loss_options)
+            parts["loss"] = self.loss_function(output.logits, labels, output["logits"].shape[-1], **loss_options)
         output = CausalLMOutputWithPast(**parts)
         return output.to_tuple() if return_dict is False else output
 

@@ -27,7 +27,7 @@ else:
 
 
 @cache
-def _takes_positions(model_class: type[nn.Module]) -> bool:
+def _takes_positions(model_class: Any) -> bool:
     return "position_ids" in inspect.signature(model_class.forward).parameters
 
 
@@ -47,7 +47,8 @@ def mask_if_padded(attention_mask: Tensor) -> Tensor | None:
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """No gradients and no dropout. Each module gets its own mode back."""
     training = [module for module in model.modules() if module.training]
-    model.eval()
+    for module in training:
+        module.training = False
     try:
         with torch.no_grad():
             yield

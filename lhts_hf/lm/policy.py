@@ -1,8 +1,9 @@
 """The interface to a model: hidden states and next-token probabilities, of p or of q_T."""
 
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,8 +11,12 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 
 from .adapter import keep_strength_in_recomputation
 from .conditioning import Conditioning, Lookahead, TemperaturePrefix, conditioned
+from .configuration import LHTSConfig
+from .frozen_linear import FrozenLinear, autocast_dtype
 from .network import Network, OutputHead, call_with_positions, finish_logits, mask_if_padded
 from .prefix import positions_of
+
+_Value = TypeVar("_Value")
 
 
 @dataclass
@@ -28,6 +33,22 @@ class Policy:
     myopic_skip: bool = False
     start_token_id: int | None = None  # read wherever the position is 0, whatever id is there
     merged: dict[torch.nn.Module, Tensor] | None = None  # weights that hold the adapter at the rows' one temperature
+
+    _products: FrozenLinear = field(default_factory=FrozenLinear)
+
+    @cached_property
+    def device(self) -> torch.device:
+        """Where the inputs go. An offloaded layer's weights are on no device until it runs."""
+        device = self.network.get_input_embeddings().weight.device
+        return torch.device("cpu") if device.type == "meta" else device
+
+    def place(self, value: _Value) -> _Value:
+        """Send a tensor to `device` without waiting for it. Other values pass through."""
+        return value.to(self.device, non_blocking=value.is_cpu) if isinstance(value, Tensor) else value  # type: ignore[return-value]
+
+    def fast_products(self) -> AbstractContextManager[object]:
+        """For passes with no gradient. It looks at every operation, so it is used only where it can help."""
+        return self._products if self.device.type == "cpu" or autocast_dtype(self.device) else nullcontext()
 
     @cached_property
     def head(self) -> OutputHead:
@@ -84,8 +105,21 @@ class Policy:
         else:
             output = self.body(input_ids, position_ids, temperatures, **kwargs)
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-            logits = self.network.get_output_embeddings()(output.last_hidden_state[:, kept]).float()
+            logits = self.network.get_output_embeddings()(output["last_hidden_state"][:, kept]).float()
             logits = finish_logits(logits, self.network.config.get_text_config())
         logits = logits * self.logit_scale(temperatures.to(logits.device))[:, None, None]
         rest = {name: output.get(name) for name in ("cache", "hidden_states", "attentions")}
         return CausalLMOutputWithPast(logits=logits, **rest)
+
+
+class Model(Protocol):
+    """What decoding needs of an `LHTSForCausalLM`."""
+
+    config: LHTSConfig
+
+    @property
+    def end_token_ids(self) -> list[int]: ...
+
+    def reference(self) -> Policy: ...
+
+    def policy(self) -> Policy: ...

@@ -5,11 +5,12 @@ such row unmasks the slot just before its first token. The prefix is then wherev
 first column gives back the caller's layout.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import Cache
 
 
 class Rows(NamedTuple):
@@ -23,6 +24,20 @@ class Rows(NamedTuple):
     def shift(self) -> int:
         """How many columns were added: 0 or 1."""
         return int(self.added.any())
+
+    def at(self, temperatures: Tensor) -> "Prompts":
+        return Prompts(self.input_ids, self.attention_mask, temperatures)
+
+
+class Prompts(NamedTuple):
+    """Rows to continue: padded on the left, each with its start token and its long horizon temperature."""
+
+    input_ids: Tensor
+    attention_mask: Tensor
+    temperatures: Tensor
+
+    def take(self, rows: Tensor) -> "Prompts":
+        return Prompts(self.input_ids[rows], self.attention_mask[rows], self.temperatures[rows])
 
 
 def positions_of(attention_mask: Tensor) -> Tensor:
@@ -52,7 +67,7 @@ def add_start_tokens(input_ids: Tensor, attention_mask: Tensor | None, start_tok
     return Rows(input_ids.masked_fill(positions_of(mask) == 0, start_token_id), mask, added)
 
 
-def pad_left(prompts: list[list[int]], start_token_id: int, device: torch.device) -> Rows:
+def pad_left(prompts: list[list[int]], start_token_id: int, device: torch.device | str = "cpu") -> Rows:
     """Token lists as one left-padded batch, each row with its start token."""
     width = max(map(len, prompts))
     input_ids = torch.tensor([[0] * (width - len(row)) + row for row in prompts], dtype=torch.long, device=device)
@@ -83,13 +98,13 @@ def check_position_ids(position_ids: Tensor | None, attention_mask: Tensor) -> N
     )
 
 
-def mark_cache(cache: Any, added: Tensor, temperatures: Tensor) -> None:
+def mark_cache(cache: Cache | None, added: Tensor, temperatures: Tensor) -> None:
     """Note on a cache which prefixes it holds, so that a later call can continue it."""
     if cache is not None:
-        cache.lhts_prefix = (added, temperatures)
+        vars(cache)["lhts_prefix"] = (added, temperatures)
 
 
-def cached_slots(cache: Any, temperatures: Tensor) -> Tensor | None:
+def cached_slots(cache: Cache | None, temperatures: Tensor) -> Tensor | None:
     """For a cache that is being continued, the rows whose start token was added. None for a fresh cache."""
     if cache is None or cache.get_seq_length() == 0:
         return None

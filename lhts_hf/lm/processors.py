@@ -1,10 +1,11 @@
 """The myopic temperature, and the wrappers that hide the prefix's column from the caller's objects."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from transformers import LogitsProcessor, StoppingCriteria
+from transformers.generation import BaseStreamer
 
 from .temperatures import Temperature, as_temperatures
 
@@ -38,20 +39,21 @@ class LHTSLogitsProcessor(LogitsProcessor):
 class WithoutPrefix(LogitsProcessor, StoppingCriteria):
     """Shows a logits processor or a stopping criterion the ids without their first column."""
 
-    def __init__(self, inner: Any) -> None:
+    def __init__(self, inner: Callable[..., Tensor]) -> None:
         self.inner = inner
         if hasattr(inner, "eos_token_id"):  # `generate` pads finished rows only if a criterion has this
             self.eos_token_id = inner.eos_token_id
 
-    def __call__(self, input_ids: Tensor, scores: Any) -> Any:
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         return self.inner(input_ids[:, 1:], scores)
 
 
 class StreamerWithoutPrefix:
     """Drops the first column from the prompt, which is the first thing that a streamer is given."""
 
-    def __init__(self, inner: Any) -> None:
-        self.inner, self.started = inner, False
+    def __init__(self, inner: BaseStreamer) -> None:
+        self.inner = inner
+        self.started = False
 
     def put(self, value: Tensor) -> None:
         self.inner.put(value if self.started else value[:, 1:])

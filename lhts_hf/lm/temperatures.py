@@ -1,7 +1,6 @@
 """Checking the temperatures that callers give."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 Temperature = float | Sequence[float] | Tensor
 
 
-def as_temperatures(value: Any, name: str, rows: int | None = None, allow_zero: bool = False) -> Tensor:
+def as_temperatures(value: Temperature, name: str, rows: int | None = None, allow_zero: bool = False) -> Tensor:
     """`value` as a 1-D float32 tensor on the CPU, with one entry for each of `rows` if that is given."""
     try:
         given = torch.as_tensor(value)
@@ -21,6 +20,8 @@ def as_temperatures(value: Any, name: str, rows: int | None = None, allow_zero: 
     if not (values.isfinite() & (values >= 0 if allow_zero else values > 0)).all():
         bound = "0 (greedy) or more" if allow_zero else "above 0"
         raise ValueError(f"`{name}` must be finite and {bound}, not {value!r}.")
+    if (((values < 0.999e-6) & (values != 0)) | (values > 1e6)).any():
+        raise ValueError(f"`{name}` must be from 1e-6 to 1e6, not {value!r}. For greedy decoding, use `temperature=0`.")
     if rows is None:
         return values.reshape(-1)
     if values.ndim == 1 and len(values) != rows:

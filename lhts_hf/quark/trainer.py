@@ -18,12 +18,12 @@ from ..data.preparing import as_dataset, tokenize_dataset
 from ..files import Json
 from ..hub.prefix_token import with_prefix_token
 from ..hub.tokenizers_by_name import own_tokenizer
+from ..inference.prompts import row_tokenizer
 from ..lm.base_models import ModelOrName, checksums, load_causal_lm
 from ..lm.prefix import check_context
 from ..model import LHTSForCausalLM
 from ..training.batches import row_uniforms
 from ..training.checkpoint_files import MANIFEST_NAME
-from ..training.data_setup import row_tokenizer
 from ..training.durable import DurableTrainer, Inputs, check_arguments
 from ..training.model_setup import disable_dropout, fuse_activations
 from ..training.resuming import hash_rows

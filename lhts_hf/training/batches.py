@@ -1,7 +1,6 @@
 """From a collated batch to one that can be trained on: temperatures drawn, completions sampled, scores from p."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,16 +9,21 @@ from torch.nn.functional import pad
 
 from ..core.estimators import Scores
 from ..core.temperatures import TemperatureSchedule
-from ..core.weights import Segments, ends_a_repeat, find_segments
+from ..core.weights import Segments, find_segments
 from ..data.tokenizing import IGNORED, TEMPERATURE
-from ..lm.decoding import is_end, pick, reference_body, sample_reference, temper
-from ..lm.frozen_linear import FrozenLinear
 from ..lm.length import length_costs
-from ..lm.network import OutputHead, evaluation_mode, mask_if_padded
-from ..lm.prefix import Rows, add_start_tokens, check_context, check_position_ids, pad_left, positions_of
+from ..lm.network import evaluation_mode
+from ..lm.policy import Policy
+from ..lm.prefix import Prompts, Rows, add_start_tokens, check_context, check_position_ids, pad_left, positions_of
+from ..lm.repeats import repeats_by_column
+from ..lm.sampling import sample_completions
 from ..lm.temperatures import as_temperatures
+from ..lm.vocabulary import is_end, pick, temper
 from ..model import LHTSForCausalLM
 from .score_cache import ScoreCache
+from .shared_pass import shared_hidden_states
+
+Collated = dict[str, Tensor]  # `input_ids`, and any of `attention_mask`, `labels` and a temperature for each row
 
 
 @dataclass
@@ -45,12 +49,11 @@ class Batch:
     def labels(self) -> Tensor:
         return self.input_ids.masked_fill(~pad(self.live, (1, 0)), IGNORED)
 
-    def hidden_states(self, body: Any) -> Tensor:
-        """Run a body on the rows, and keep the state that each live token is predicted from."""
-        mask = self.attention_mask[:, :-1]
-        inputs = {"attention_mask": mask_if_padded(mask), "use_cache": False}
-        temperatures = self.temperatures.to(mask.device)
-        return body(self.input_ids[:, :-1], positions_of(mask), temperatures, **inputs).last_hidden_state[self.live]
+    def hidden_states(self, policy: Policy, share_opening: bool = False) -> Tensor:
+        """The state that each live token is predicted from."""
+        rows = (self.input_ids[:, :-1], self.attention_mask[:, :-1], self.temperatures)
+        hidden = shared_hidden_states(policy, *rows) if share_opening else None
+        return (policy.hidden_states(*rows) if hidden is None else hidden)[self.live]
 
 
 def row_uniforms(key: tuple[int, ...], first_row: int, rows: int, columns: int) -> Tensor:
@@ -71,40 +74,39 @@ class BatchMaker:
     chunk_size: int
     neutral_repeats: int
     cache: ScoreCache | None = None
-    products: FrozenLinear = field(default_factory=FrozenLinear)
-    _head: tuple[Any, OutputHead] | None = None
+    _reference: tuple[object, Policy] | None = None
 
-    def head(self) -> OutputHead:
-        """p's output layer, prepared once for each device and precision."""
-        reference = self.model.reference().network
-        key = (reference.device, reference.dtype, torch.is_autocast_enabled(reference.device.type))
-        if self._head is None or self._head[0] != key:
-            with torch.no_grad():
-                self._head, self.products = (key, OutputHead.of(reference)), FrozenLinear()
-        return self._head[1]
+    def reference(self) -> Policy:
+        """p, kept for as long as its device and precision stay, so that its weights are cast only once."""
+        fresh = self.model.reference()
+        key = (fresh.device, fresh.network.dtype, torch.is_autocast_enabled(fresh.device.type))
+        if self._reference is None or self._reference[0] != key:
+            self._reference = key, fresh
+        return self._reference[1]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """p's logits for its own hidden states."""
-        head = self.head()
-        with self.products:
-            return head(hidden)
+        reference = self.reference()
+        with reference.fast_products():
+            return reference.head(hidden)
 
-    def prompts(self, inputs: Any) -> Rows:
+    def prompts(self, inputs: Collated) -> Rows:
         """The rows of a batch, or their masked beginnings if they have completions, padded on the left."""
-        input_ids, keep = inputs["input_ids"], self._mask(inputs).bool()
+        input_ids = inputs["input_ids"]
+        keep = self._mask(inputs).bool()
         if self.source == "corpus":
             keep = keep & ((inputs.get("labels", input_ids) != IGNORED) & keep).cumsum(1).eq(0)
         prompts = [row[kept].tolist() for row, kept in zip(input_ids, keep, strict=True)]
         return pad_left(prompts, self.model.config.start_token_id, input_ids.device)
 
     @staticmethod
-    def _mask(inputs: Any) -> Tensor:
+    def _mask(inputs: Collated) -> Tensor:
         mask = inputs.get("attention_mask")
         mask = torch.ones_like(inputs["input_ids"]) if mask is None else mask
         check_position_ids(inputs.get("position_ids"), mask)
         return mask
 
-    def make(self, inputs: Any, key: tuple[int, ...], first_row: int) -> Batch:
+    def make(self, inputs: Collated, key: tuple[int, ...], first_row: int) -> Batch:
         rows = len(inputs["input_ids"])
         uniforms = row_uniforms(key, first_row, rows, 1 + self.max_new_tokens)
         if inputs.get(TEMPERATURE) is None:
@@ -113,15 +115,15 @@ class BatchMaker:
             temperatures = as_temperatures(inputs[TEMPERATURE], TEMPERATURE, rows)
         if self.source == "corpus":
             return self._from_corpus(inputs, temperatures)
-        return self._sample(self.prompts(inputs), temperatures, uniforms[:, 1:])
+        return self._sample(self.prompts(inputs).at(temperatures), uniforms[:, 1:])
 
     def _batch(self, input_ids: Tensor, mask: Tensor, trained: Tensor, temperatures: Tensor) -> Batch:
         live = (trained & (positions_of(mask) > 0))[:, 1:]
         ends = is_end(input_ids[:, 1:], self.model.end_token_ids)
-        after_repeat = ends_a_repeat(input_ids, mask, self.neutral_repeats)[:, :-1]
+        after_repeat = repeats_by_column(input_ids, mask, self.neutral_repeats)[:, :-1]
         return Batch(input_ids, mask, temperatures, find_segments(live.cpu(), ends.cpu()), after_repeat)
 
-    def _from_corpus(self, inputs: Any, temperatures: Tensor) -> Batch:
+    def _from_corpus(self, inputs: Collated, temperatures: Tensor) -> Batch:
         labels = inputs.get("labels", inputs["input_ids"])
         if ((labels != IGNORED) & (labels != inputs["input_ids"])).any():
             raise ValueError("The collator's `labels` must equal `input_ids`, unshifted, or be -100.")
@@ -130,28 +132,23 @@ class BatchMaker:
         trained = pad(labels != IGNORED, (rows.shift, 0))
         return self._batch(rows.input_ids, rows.attention_mask, trained, temperatures)
 
-    def _sample(self, prompts: Rows, temperatures: Tensor, uniforms: Tensor) -> Batch:
-        device, width, myopic = prompts.input_ids.device, prompts.input_ids.shape[1], self.source == "myopic"
-        head = self.head()
-        with self.products:
-            samples = sample_reference(
-                self.model.reference().network,
-                head,
-                (prompts.input_ids, prompts.attention_mask),
-                temperatures.to(device),
-                uniforms.to(device),
-                self.model.end_token_ids,
-                myopic,
-            )
+    def _sample(self, prompts: Prompts, uniforms: Tensor) -> Batch:
+        q = self.model.policy() if self.source == "model" else None
+        ends = self.model.end_token_ids
+        drawn = sample_completions(self.reference(), prompts, uniforms, ends, self.source == "myopic", q)
+        width = prompts.input_ids.shape[1]
         batch = self._batch(
-            torch.cat([prompts.input_ids, samples.tokens], 1),
-            torch.cat([prompts.attention_mask, samples.live.long()], 1),
-            pad(samples.live, (width, 0)),
-            temperatures,
+            torch.cat([prompts.input_ids, drawn.tokens], 1),
+            torch.cat([prompts.attention_mask, drawn.live.long()], 1),
+            pad(drawn.live, (width, 0)),
+            prompts.temperatures,
         )
-        log_p, log_s = (pad(part.cpu(), (width - 1, 0)) for part in (samples.log_probs, samples.log_normalizers))
-        log_proposal = 1 / temperatures[:, None] * log_p - log_s if myopic else log_p
-        batch.scores = self._as_scores(batch, temperatures, log_p, log_s, log_proposal, samples.hidden[samples.live])
+        by_step = torch.stack([drawn.log_probs, drawn.log_normalizers, drawn.log_proposal, drawn.divergences])
+        log_p, log_s, log_proposal, divergences = pad(by_step.cpu(), (width - 1, 0))
+        batch.scores = self._as_scores(
+            batch, prompts.temperatures, log_p, log_s, log_proposal, drawn.hidden[drawn.live]
+        )
+        batch.scores.divergences = divergences
         return batch
 
     def _as_scores(
@@ -174,9 +171,9 @@ class BatchMaker:
             return batch.scores.hidden
         if self.cache is not None and (hidden := self.cache.read(batch.labels, batch.input_ids, batch.attention_mask)):
             return torch.cat(hidden).to(batch.input_ids.device)
-        reference = self.model.reference().network
-        with evaluation_mode(reference), self.products:
-            states = batch.hidden_states(reference_body(reference))
+        reference = self.reference()
+        with evaluation_mode(reference.network), reference.fast_products():
+            states = batch.hidden_states(reference)
         if self.cache is not None:
             self.cache.write(batch.labels, batch.input_ids, batch.attention_mask, states)
         return states
@@ -184,13 +181,15 @@ class BatchMaker:
     @torch.no_grad()
     def _score(self, batch: Batch, settings: Tensor, entropies: bool = False) -> tuple[list[Scores], list[Tensor]]:
         """Scores for each row of `settings`, which is (settings, rows) of temperatures."""
-        head, hidden, targets, live = self.logits, self._hidden(batch), batch.targets, batch.segments.live
+        hidden = self._hidden(batch)
+        targets = batch.targets
+        live = batch.segments.live
         token_temperatures = settings[:, live.nonzero()[:, 0]].to(hidden.device)
         log_p = torch.zeros(len(targets), device=hidden.device)
         log_s, entropy = torch.zeros(2, *token_temperatures.shape, device=hidden.device)
         for begin in range(0, len(targets), self.chunk_size):
             part = slice(begin, begin + self.chunk_size)
-            log_probs = head(hidden[part]).log_softmax(-1)
+            log_probs = self.logits(hidden[part]).log_softmax(-1)
             log_p[part] = pick(log_probs, targets[part])
             for index, temperatures in enumerate(token_temperatures):
                 log_myopic, log_s[index, part] = temper(log_probs, temperatures[part])

@@ -1,13 +1,14 @@
 """The choices that depend on the data as well as on the arguments."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import datasets
+from transformers import PreTrainedTokenizerBase
 
 from ..core.temperatures import TemperatureSchedule
 from ..data.preparing import Prepared, first_row
 from ..data.tokenizing import TEMPERATURE, RowTokenizer, is_prompt_only
+from ..inference.prompts import row_tokenizer
 from ..lm.prefix import check_context
 from ..model import LHTSForCausalLM
 from .options import DEFAULT_RANGE, LHTSOptions
@@ -35,8 +36,11 @@ def choose_source(options: LHTSOptions, dataset: Prepared | None) -> str:
     return options.sample_source or ("corpus" if has_completions else sampled)
 
 
-def plan_data(options: LHTSOptions, model: LHTSForCausalLM, tokenizer: Any, dataset: Prepared | None) -> DataPlan:
-    source, limit = choose_source(options, dataset), model.config.context_length
+def plan_data(
+    options: LHTSOptions, model: LHTSForCausalLM, tokenizer: PreTrainedTokenizerBase | None, dataset: Prepared | None
+) -> DataPlan:
+    source = choose_source(options, dataset)
+    limit = model.config.context_length
     max_length = options.max_length or min(limit or _DEFAULT_MAX_LENGTH, _DEFAULT_MAX_LENGTH)
     check_context(max_length, limit, "Lower `max_length`.")
     room = max_length - 1 if dataset is None else max_length // 2  # prompts need their share
@@ -58,16 +62,13 @@ def plan_data(options: LHTSOptions, model: LHTSForCausalLM, tokenizer: Any, data
     return DataPlan(source, new_tokens, tokenize)
 
 
-def row_tokenizer(model: LHTSForCausalLM, tokenizer: Any, **options: Any) -> RowTokenizer:
-    size = model.get_input_embeddings().weight.shape[0]
-    return RowTokenizer(tokenizer, model.config.start_token_id, model.end_token_ids, size, **options)
-
-
-def choose_schedule(options: LHTSOptions, dataset: Any) -> TemperatureSchedule:
+def choose_schedule(options: LHTSOptions, dataset: object) -> TemperatureSchedule:
     """The temperatures of the data's own column if it has one and is no stream, else those of the arguments."""
     if isinstance(dataset, datasets.Dataset) and TEMPERATURE in dataset.column_names:
         values = [round(value, 6) for value in dataset.unique(TEMPERATURE)]
         return TemperatureSchedule(values, continuous=len(values) > _MAX_TEMPERATURE_SET)
     if options.temperatures is not None:
         return TemperatureSchedule(options.temperatures, continuous=False)
-    return TemperatureSchedule(options.temperature_range or DEFAULT_RANGE, continuous=True)
+    return TemperatureSchedule(
+        options.temperature_range or DEFAULT_RANGE, continuous=True, coarse=options.sample_source == "model"
+    )

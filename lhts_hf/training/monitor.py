@@ -22,7 +22,8 @@ class Monitor:
     """Sums over tokens for each temperature bin: for this step, since the last log, and since the last check."""
 
     def __init__(self, temperatures: Tensor) -> None:
-        self.temperatures, self.warned = temperatures.tolist(), False
+        self.temperatures = temperatures.tolist()
+        self.warned = False
         self.pending, self.unlogged, self.unchecked = torch.zeros(3, 6, len(temperatures), dtype=torch.float64)
 
     def observe(self, bins: Tensor, weights: Weights, losses: TokenLosses) -> None:
@@ -49,7 +50,8 @@ class Monitor:
 
     def flush(self) -> dict[str, float]:
         """The metrics since the last call."""
-        sums, total = self.unlogged.clone(), self.unlogged.sum(1)
+        sums = self.unlogged.clone()
+        total = sums.sum(1)
         self.unlogged.zero_()
         if total[_TOKENS] == 0:
             return {}

@@ -4,12 +4,18 @@ import torch
 from torch import Tensor
 
 from ..core.chunked_loss import Distribution, TokenLosses, chunked_loss
-from ..core.estimators import ControlVariateEstimator, Estimator, PaperEstimator, Scores, Weights
+from ..core.estimators import (
+    ControlVariateEstimator,
+    Estimator,
+    PaperEstimator,
+    PolicyGradientEstimator,
+    Scores,
+    Weights,
+)
 from ..core.statistics import Reduce, RunningMean
-from ..lm.network import OutputHead
 from ..lm.policy import Policy
 from .batches import Batch, BatchMaker
-from .options import LHTSOptions
+from .options import DEFAULT_HORIZON, LHTSOptions
 
 _SCALE_FLOOR = 0.1
 _WARM_UP_BATCHES = 64  # bounds the memory of the warm-up under heavy gradient accumulation
@@ -19,20 +25,27 @@ class Objective:
     """With `normalize`, each temperature's loss is divided by its running scale, if there are several."""
 
     def __init__(self, options: LHTSOptions, batches: BatchMaker, normalize: bool) -> None:
-        self.options, self.batches, self.warm = options, batches, False
-        bins, settings = len(batches.schedule.centers), (options.horizon, options.log_weight_clip)
+        self.options = options
+        self.batches = batches
+        self.warm = False
+        bins = len(batches.schedule.centers)
+        horizon = options.horizon or DEFAULT_HORIZON
+        width = batches.model.reference().network.get_output_embeddings().weight.shape[1]
         self.estimator: Estimator
-        if options.estimator == "paper":
-            self.estimator = PaperEstimator(*settings)
+        if batches.source == "model":
+            self.estimator = PolicyGradientEstimator(horizon, batches.max_new_tokens, width)
+        elif options.estimator == "paper":
+            self.estimator = PaperEstimator(horizon, options.log_weight_clip)
         else:
-            width = batches.model.reference().network.get_output_embeddings().weight.shape[1]
-            self.estimator = ControlVariateEstimator(*settings, bins, width)
-        self.scale, self.normalize = RunningMean(bins), normalize and bins > 1
+            self.estimator = ControlVariateEstimator(horizon, options.log_weight_clip, bins, width)
+        self.scale = RunningMean(bins)
+        self.normalize = normalize and bins > 1 and not self.estimator.reverse_kl  # an ELBO is in nats at every T
         self.statistics = {**self.estimator.statistics, "scale": self.scale}
 
     def warm_up(self, batches: list[Batch], reduce: Reduce) -> Tensor:
         """Start every temperature's baseline and scale from `batches`. Returns p's hidden states for them."""
-        scored, hidden = [], []
+        scored = []
+        hidden = []
         for batch in batches[:_WARM_UP_BATCHES]:
             at_bins, entropies = self.batches.scores_at_each_bin(batch)
             for scores, entropy in zip(at_bins, entropies, strict=True):
@@ -48,28 +61,30 @@ class Objective:
 
     def loss(self, policy: Policy, batch: Batch, scores: Scores, weights: Weights) -> TokenLosses:
         """The summed loss. This must run inside `model.forward`."""
-        model = self.batches.model
-        hidden = batch.hidden_states(policy.body)
-        if model.config.adapter is not None:
-            head = self.batches.head()
+        hidden = batch.hidden_states(policy, share_opening=self.estimator.reverse_kl)
+        if self.batches.model.config.kind == "adapter":
+            head = self.batches.reference().head
         else:
             # FSDP gathers and reduces the output layer's weights only around a call of that layer.
-            hidden = hidden + model.get_output_embeddings()(hidden[:0]).sum()
-            head = OutputHead.of(model.language_model)
-        alpha = scores.per_token(1 / scores.temperatures).to(hidden.device)
-        scale = ones = torch.ones_like(alpha)
+            hidden = hidden + policy.network.get_output_embeddings()(hidden[:0]).sum()
+            head = policy.head
+        temperatures = scores.per_token(scores.temperatures).to(hidden.device)
+        scale = ones = torch.ones_like(temperatures)
         if self.normalize:
-            scale = 1 / self.scale.means(scores.per_token(scores.bins), default=1).clamp(min=_SCALE_FLOOR).to(alpha)
+            scale = 1 / self.scale.means(scores.per_token(scores.bins), default=1).clamp(min=_SCALE_FLOOR).to(ones)
         return chunked_loss(
-            Distribution(head, hidden, alpha if model.config.myopic_skip else ones),
-            Distribution(self.batches.logits, scores.hidden, alpha if self.estimator.tempered_teacher else ones),
-            [tensor for tensor in (head.weight, head.bias) if tensor is not None],
+            Distribution(head, hidden, policy.logit_scale(temperatures)),
+            Distribution(
+                self.batches.logits, scores.hidden, 1 / temperatures if self.estimator.tempered_teacher else ones
+            ),
+            head.parameters,
             batch.targets,
-            weights.log_loss.to(alpha),
+            weights.log_loss.to(ones),
             scale,
             teacher_weight=self.estimator.teacher_weight,
             kl_beta=self.options.kl_beta,
             chunk_size=self.options.chunk_size,
+            reverse_kl=self.estimator.reverse_kl,
         )
 
     def observe(self, scores: Scores, losses: TokenLosses) -> None:
@@ -82,7 +97,8 @@ class Objective:
             statistic.commit(reduce)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {f"{name}.{key}": value for name, part in self.statistics.items() for key, value in part.state.items()}
+        parts = self.statistics.items()
+        return {f"{name}.{key}": value.cpu() for name, part in parts for key, value in part.state.items()}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         for name, part in self.statistics.items():

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from ..options import check_whole, checked_temperatures, option
 
 DEFAULT_RANGE = (0.7, 1.1)
+DEFAULT_HORIZON = 3
+MODEL_HORIZON = 10
 
 
 @dataclass
@@ -14,7 +16,11 @@ class LHTSOptions:
     temperature_range: list[float] | None = option(
         None, "The two ends of a continuous range to train instead. With neither, 0.7 to 1.1."
     )
-    horizon: int = option(3, "Tokens that each weight covers, its own included. 1 is myopic temperature.")
+    horizon: int | None = option(
+        None,
+        "Tokens that each weight covers, its own included. 1 is myopic temperature. By default "
+        f"{DEFAULT_HORIZON}, and {MODEL_HORIZON} on the model's own samples.",
+    )
     log_weight_clip: float = option(3.0, "Log weights are clipped from above at this. inf turns clipping off.")
     kl_beta: float = option(0.0, "Weight of the KL term, which holds the model near myopic temperature or p.")
     estimator: str = option(
@@ -22,8 +28,9 @@ class LHTSOptions:
     )
     sample_source: str | None = option(
         None,
-        "Where completions come from. By default the data set if it has them, else the base model.",
-        choices=("corpus", "reference", "myopic"),
+        "Where completions come from. By default the data set if it has them, else `myopic`. `model` samples from "
+        "the model as it learns, and can look far ahead.",
+        choices=("corpus", "reference", "myopic", "model"),
     )
     length_policy: str = option(
         "neutral", "`exact` is p^(1/T) itself, which favours early stops at T < 1.", choices=("neutral", "exact")
@@ -48,7 +55,8 @@ class LHTSOptions:
 
     def check_lhts_options(self) -> None:
         for name, spec in LHTSOptions.__dataclass_fields__.items():
-            value, choices = getattr(self, name), spec.metadata.get("choices")
+            value = getattr(self, name)
+            choices = spec.metadata.get("choices")
             if value is None and spec.default is not None:
                 raise ValueError(f"`{name}` cannot be None. Leave it out to get {spec.default!r}.")
             if choices and value is not None and value not in choices:
@@ -61,6 +69,8 @@ class LHTSOptions:
                 raise ValueError("Give `temperatures` or `temperature_range`, not both.")
             if len(ends) != 2 or ends[0] >= ends[1]:
                 raise ValueError(f"`temperature_range` must be a low and a higher temperature, not {ends}.")
+        if self.horizon is None:
+            self.horizon = MODEL_HORIZON if self.sample_source == "model" else DEFAULT_HORIZON
         least = {"horizon": 1, "max_length": 2, "max_new_tokens": 1, "prompt_length": 0, "lookahead_rank": 0}
         for name, bound in {**least, "chunk_size": 1, "neutral_repeats": 0}.items():
             check_whole(name, getattr(self, name), bound)
@@ -72,8 +82,8 @@ class LHTSOptions:
             raise ValueError(
                 '`neutral_repeats` measures the bonus from the length cost. Use `length_policy="neutral"`.'
             )
-        if self.estimator == "paper" and self.sample_source == "myopic":
+        if self.estimator == "paper" and self.sample_source in ("myopic", "model"):
             raise ValueError(
-                '`estimator="paper"` needs samples of p, so it cannot use `sample_source="myopic"`. '
+                f'`estimator="paper"` needs samples of p, so it cannot use `sample_source="{self.sample_source}"`. '
                 'Use "reference" or "corpus", or the default estimator.'
             )

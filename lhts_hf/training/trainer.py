@@ -1,24 +1,29 @@
 """`LHTSTrainer`."""
 
 import os
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import datasets
 import torch
+from peft import LoraConfig
 from torch import Tensor
-from transformers import TrainerCallback, TrainerState, set_seed
+from torch.utils.data import DataLoader
+from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerState, set_seed
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import align_special_tokens
 
 from ..data.preparing import as_dataset, collate, first_row, tokenize_dataset
 from ..data.tokenizing import TEMPERATURE
+from ..files import Json
 from ..hub.card import LASTING
 from ..hub.tokenizers_by_name import check_tokenizer, find_tokenizer, own_tokenizer
-from ..lm.length import CALIBRATION_SAMPLES, calibrate_length_costs
+from ..lm.base_models import ModelOrName
+from ..lm.length import CALIBRATION_SAMPLES, calibrate_costs
 from .arguments import LHTSTrainingArguments
-from .batches import Batch, BatchMaker
+from .batches import Batch, BatchMaker, Collated
 from .data_setup import choose_schedule, plan_data
 from .durable import check_arguments
 from .model_files import LanguageModelTrainer
@@ -27,18 +32,18 @@ from .monitor import Monitor
 from .objective import Objective
 from .score_cache import ScoreCache
 
-_TRAINING, _EVALUATION = 0, 1  # separate streams of random numbers
+# Separate streams of random numbers
+_TRAINING = 0
+_EVALUATION = 1
 _STEPS_PER_SAMPLED_EPOCH = 100
 
 
-class _CommitStatistics(TrainerCallback):
-    def __init__(self, trainer: "LHTSTrainer") -> None:
-        self.trainer = trainer
+class _AfterOptimizerStep(TrainerCallback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        for part in (self.trainer._objective, self.trainer._monitor):
-            part.commit(self.trainer._sum_over_processes)
-        self.trainer._describe_run(self.trainer.state.global_step + 1)
+        self.action()
 
 
 class LHTSTrainer(LanguageModelTrainer):
@@ -61,15 +66,15 @@ class LHTSTrainer(LanguageModelTrainer):
 
     def __init__(
         self,
-        model: Any,
+        model: ModelOrName,
         args: LHTSTrainingArguments | None = None,
-        data_collator: Any = None,
+        data_collator: Callable[..., Collated] | None = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
-        processing_class: Any = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
         *,
-        ref_model: Any = None,
-        peft_config: Any = None,
+        ref_model: ModelOrName | None = None,
+        peft_config: LoraConfig | None = None,
         **kwargs: Any,
     ) -> None:
         args = args or LHTSTrainingArguments()
@@ -86,8 +91,11 @@ class LHTSTrainer(LanguageModelTrainer):
             align_special_tokens(model, tokenizer)
 
         given = None if train_dataset is None else as_dataset(train_dataset)
-        self._plan = plan_data(args, model, tokenizer, given)
-        self.args, self._chat = args, given is not None and bool(first_row(given).get("messages"))
+        self.plan = plan_data(args, model, tokenizer, given)
+        self.args = args
+        self._chat = given is not None and bool(
+            first_row(given).get("messages") and getattr(tokenizer, "chat_template", "")
+        )
         if given is None:
             rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size * _STEPS_PER_SAMPLED_EPOCH
             starts = [[model.config.start_token_id]] * rows
@@ -102,25 +110,30 @@ class LHTSTrainer(LanguageModelTrainer):
         for network in (model, model.reference().network):
             fuse_activations(network)
         if args.learning_rate is None:
-            args.learning_rate = 1e-4 if model.config.adapter is None else 1.5e-3
+            args.learning_rate = 1.5e-3 if model.config.kind == "adapter" else 1e-4
         if self.args.accelerator_config.dispatch_batches is None:  # dispatching joins batches, whose widths differ
             self.args.accelerator_config.dispatch_batches = False
         super().__init__(model, args, data_collator or collate, train_dataset, eval_dataset, tokenizer, **kwargs)
         self._check_setup()
 
-        schedule = choose_schedule(args, train_dataset)
+        self.schedule = choose_schedule(args, train_dataset)
         self._batches = BatchMaker(
-            model, schedule, self._plan.source, self._plan.max_new_tokens, args.chunk_size, args.neutral_repeats
+            model, self.schedule, self.plan.source, self.plan.max_new_tokens, args.chunk_size, args.neutral_repeats
         )
         if args.score_cache_dir is not None:
             self._batches.cache = ScoreCache(args.score_cache_dir, model.reference().network, args.mixed_precision)
         self._objective = Objective(args, self._batches, normalize=True)
         self._eval_objective: Objective | None = None
         self._eval_rows = 0
-        self._tokens = 0  # trained on, over all resumes
-        self._monitor = Monitor(schedule.centers)
+        self.tokens_trained = 0  # trained on, over all resumes
+        self._monitor = Monitor(self.schedule.centers)
         model.config.length_policy = args.length_policy
-        self.add_callback(_CommitStatistics(self))
+        self.add_callback(_AfterOptimizerStep(self._commit_step))
+
+    def _commit_step(self) -> None:
+        self._objective.commit(self._sum_over_processes)
+        self._monitor.commit(self._sum_over_processes)
+        self._describe_run(self.state.global_step + 1)
 
     def _check_setup(self) -> None:
         """Refuse what can be seen only once accelerate has read its own configuration."""
@@ -128,8 +141,10 @@ class LHTSTrainer(LanguageModelTrainer):
             raise ValueError("DeepSpeed and FSDP1 are not supported. Use DDP, or FSDP with `fsdp_version: 2`.")
         if (self.args.fsdp or os.environ.get("ACCELERATE_USE_FSDP") == "true") and not self.is_fsdp_enabled:
             raise ValueError("`fsdp` was asked for, but accelerate would run without sharding. FSDP needs GPUs.")
-        if self.is_fsdp_enabled and self.model.config.adapter is not None:
+        if self.is_fsdp_enabled and self.model.config.kind == "adapter":
             raise ValueError("FSDP with LoRA is not supported, as the reference stays whole on each device. Use DDP.")
+        if self.is_fsdp_enabled and self.plan.source == "model":
+            raise ValueError('`sample_source="model"` cannot sample from sharded weights. Use DDP, or "myopic".')
         if self.optimizer is not None:
             known = {weight for group in self.optimizer.param_groups for weight in group["params"]}
             if any(weight.requires_grad and weight not in known for weight in self.model.parameters()):
@@ -138,21 +153,21 @@ class LHTSTrainer(LanguageModelTrainer):
                     "Pass `optimizer_cls_and_kwargs` instead."
                 )
 
-    def _tokenized(self, data: Any, endless: bool = False) -> Any:
+    def _tokenized(self, data: object, endless: bool = False) -> Any:
         if data is None:
             return None
         if isinstance(data, dict):
             return {name: self._tokenized(part) for name, part in data.items()}
         with self.args.main_process_first():
-            return tokenize_dataset(as_dataset(data), self._plan.tokenize, endless)
+            return tokenize_dataset(as_dataset(data), self.plan.tokenize, endless)
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
         known = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
         if not (eval_dataset is None or isinstance(eval_dataset, str) or any(eval_dataset is part for part in known)):
             eval_dataset = self._tokenized(eval_dataset)
         return super().get_eval_dataloader(eval_dataset)
 
-    def get_test_dataloader(self, test_dataset: Any) -> Any:
+    def get_test_dataloader(self, test_dataset: object) -> DataLoader:
         return super().get_test_dataloader(self._tokenized(test_dataset))
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -163,7 +178,9 @@ class LHTSTrainer(LanguageModelTrainer):
 
     # Batches
 
-    def _make_batches(self, collated: list[Any], key: tuple[int, ...], first_row: int = 0) -> tuple[list[Batch], int]:
+    def _make_batches(
+        self, collated: list[Collated], key: tuple[int, ...], first_row: int = 0
+    ) -> tuple[list[Batch], int]:
         """Batches for this process's share of a step, and the number of rows in the whole step."""
         collated = [self._prepare_inputs(inputs) for inputs in collated]
         sizes = torch.zeros(len(collated), self.accelerator.num_processes, dtype=torch.long)
@@ -178,19 +195,21 @@ class LHTSTrainer(LanguageModelTrainer):
 
     def _calibrate(self) -> None:
         """Fix the length costs, on the prompts of the first rows of the training data."""
-        config: Any = self.model.config
+        config = self.model.config
         if config.length_policy == "neutral" and not config.length_costs:
             rows = list(islice(self.train_dataset, CALIBRATION_SAMPLES))
-            calibrate_length_costs(self.model, self._batches.prompts(self._prepare_inputs(collate(rows))))
-            costs = torch.tensor(config.length_costs["costs"], dtype=torch.float64)
+            table = calibrate_costs(self.model, self._batches.prompts(collate(rows)))
+            costs = torch.tensor(table["costs"], dtype=torch.float64)
             costs *= self.accelerator.process_index == 0  # every process takes the first one's values
-            config.length_costs["costs"] = self._sum_over_processes(costs).tolist()
+            config.length_costs = {**table, "costs": self._sum_over_processes(costs).tolist()}
 
     def _token_count(self, batches: list[Batch]) -> Tensor:
         count = torch.tensor([sum(int(batch.segments.live.sum()) for batch in batches)])
         return self._sum_over_processes(count)[0].clamp(min=1)
 
-    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> tuple[list[Any], Any]:
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Collated], num_batches: int, device: torch.device
+    ) -> tuple[list[Json], Tensor | None]:
         """Draw the temperatures and the samples of one optimizer step, and count its tokens over all processes."""
         collated = list(islice(epoch_iterator, num_batches))
         if not collated:
@@ -198,17 +217,17 @@ class LHTSTrainer(LanguageModelTrainer):
         batches, _ = self._make_batches(collated, (_TRAINING, self.state.global_step))
         self._begin_training(batches)
         count = self._token_count(batches)
-        self._tokens += int(count)
+        self.tokens_trained += int(count)
         return [self._as_inputs(batch) for batch in batches], count
 
     @staticmethod
-    def _as_inputs(batch: Batch) -> dict[str, Any]:
+    def _as_inputs(batch: Batch) -> Json:
         named = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask, "labels": batch.labels}
         return {**named, TEMPERATURE: batch.temperatures, "lhts_batch": batch}
 
     def _begin_training(self, batches: list[Batch]) -> None:
         """Before the first step: warm up the streaming state, and record in the model what it is trained for."""
-        schedule, config = self._batches.schedule, self.model.config
+        schedule = self.schedule
         for batch in batches:
             if batch.temperatures.min() < schedule.low - 1e-5 or batch.temperatures.max() > schedule.high + 1e-5:
                 raise ValueError(
@@ -219,7 +238,7 @@ class LHTSTrainer(LanguageModelTrainer):
             return
         with self.accelerator.autocast():
             hidden = self._objective.warm_up(batches, self._sum_over_processes).float()
-        if self.model.lookahead is not None and config.trained_temperatures is None:
+        if self.model.lookahead is not None and self.model.config.trained_temperatures is None:
             sums = torch.stack([torch.ones_like(hidden).sum(0), hidden.sum(0), hidden.square().sum(0)])
             count, total, squares = self._sum_over_processes(sums)
             mean = total / count.clamp(min=1)
@@ -228,15 +247,19 @@ class LHTSTrainer(LanguageModelTrainer):
         self._mark_trained()
 
     def _mark_trained(self) -> None:
-        schedule, config = self._batches.schedule, self.model.config
-        config.trained_temperatures, config.horizon = [schedule.low, schedule.high], self.args.horizon
-        if schedule.low == schedule.high:
-            self.model.generation_config.long_horizon_temperature = schedule.low
+        self.model.config.trained_temperatures = [self.schedule.low, self.schedule.high]
+        self.model.config.horizon = self.args.horizon
+        if self.schedule.low == self.schedule.high:
+            vars(self.model.generation_config)["long_horizon_temperature"] = self.schedule.low
 
     # The loss
 
     def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+        self,
+        model: torch.nn.Module,
+        inputs: Json,
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
         """The LHTS loss of a batch, divided by the number of trained tokens in the whole optimizer step."""
         batch = inputs.get("lhts_batch")
@@ -247,7 +270,7 @@ class LHTSTrainer(LanguageModelTrainer):
         with self.accelerator.autocast():
             scores = self._batches.scores(batch)
         weights = objective.estimator.weights(scores)
-        losses = model(_loss=lambda unwrapped: objective.loss(unwrapped, batch, scores, weights))
+        losses = model(_loss=lambda policy: objective.loss(policy, batch, scores, weights))
         if not losses.total.isfinite():
             raise FloatingPointError(self._explain_non_finite(scores.log_normalizers, weights.importance))
         if model.training:
@@ -273,7 +296,8 @@ class LHTSTrainer(LanguageModelTrainer):
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """Evaluate with baselines fitted to the first batch, so that `eval_loss` depends only on the weights."""
-        self._eval_objective, self._eval_rows = Objective(self.args, self._batches, normalize=False), 0
+        self._eval_objective = Objective(self.args, self._batches, normalize=False)
+        self._eval_rows = 0
         try:
             return super().evaluation_loop(*args, **kwargs)
         finally:
@@ -282,7 +306,9 @@ class LHTSTrainer(LanguageModelTrainer):
                 self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
 
     @torch.no_grad()
-    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None) -> Any:
+    def prediction_step(
+        self, model: torch.nn.Module, inputs: Json, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The loss and, if wanted, q_T's logits and the labels, both for the rows with their start tokens."""
         (batch,), rows = self._make_batches([inputs], (_EVALUATION, 0), self._eval_rows)
         self._eval_rows += rows
@@ -297,39 +323,42 @@ class LHTSTrainer(LanguageModelTrainer):
 
     # What a checkpoint holds beyond the Trainer's own files
 
-    def _run_record(self) -> dict[str, Any]:
-        config, schedule = self.model.config, self._batches.schedule
+    def _run_record(self) -> Json:
+        config = self.model.config
+        schedule = self.schedule
         settings = {
             **{name: getattr(self.args, name) for name in ("estimator", "horizon", "length_policy", "neutral_repeats")},
             **{name: getattr(config, name) for name in ("myopic_skip", "start_token_id", "adapter", "lookahead_rank")},
-            "sample_source": self._plan.source,
+            "sample_source": self.plan.source,
             "temperatures": [round(value, 5) for value in (schedule.low, *schedule.centers.tolist(), schedule.high)],
         }
         fixed = {"base_model": config.base_model_checksums, "length_costs": config.length_costs}
         return {"settings": settings, **fixed, **self._spent()}
 
     def _spent(self) -> dict[str, float]:
-        return {"tokens": self._tokens, "seconds": self._seconds_spent()}
+        return {"tokens": self.tokens_trained, "seconds": self._seconds_spent()}
 
     def _describe_run(self, steps: int) -> None:
         """Record in the model what its card says of this run. What was measured on earlier weights is dropped."""
-        config, hardware = self.model.config, self._hardware()
+        config = self.model.config
+        hardware = self._hardware()
         settings = {name: getattr(self.args, name) for name in ("estimator", "neutral_repeats")}
-        run = {**settings, "sample_source": self._plan.source, "steps": steps, **self._spent(), "hardware": hardware}
+        run = {**settings, "sample_source": self.plan.source, "steps": steps, **self._spent(), "hardware": hardware}
         lasting = {key: value for key, value in (config.card or {}).items() if key in LASTING}
         config.card = {**lasting, "training": run, "chat": self._chat}
 
     def _statistics(self) -> dict[str, Tensor]:
         return self._objective.state_dict()
 
-    def _restore(self, folder: Path, record: dict[str, Any], statistics: dict[str, Tensor]) -> None:
+    def _restore(self, folder: Path, record: Json, statistics: dict[str, Tensor]) -> None:
         own = self._run_record()
         if not set(own["base_model"]) & set(record.get("base_model", ())):
             raise ValueError(f"Wrong base model: {folder} was trained from other weights. Start from the same model.")
         self._check_settings(folder, record["settings"], own["settings"])
         check_tokenizer(self.processing_class, find_tokenizer((str(folder), None)))
         self.model.config.length_costs = record["length_costs"]
-        self._tokens, self._seconds = record["tokens"], record["seconds"]
+        self.tokens_trained = record["tokens"]
+        self._seconds = record["seconds"]
         self._objective.load_state_dict(statistics)
         self._mark_trained()
         self._describe_run(TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME)).global_step)

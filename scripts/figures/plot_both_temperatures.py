@@ -14,7 +14,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from lhts_hf import LHTSForCausalLM
-from lhts_hf.evaluation.samplers import Experiment, Sampler
+from lhts_hf.inference.engine import Engine
+from lhts_hf.inference.samples import ParticleSampler, Sampler, Samples
 from lhts_hf.evaluation.summaries import distinct_interval, text_figures
 from lhts_hf.hub.card import show
 from lhts_hf.hub.tokenizers_by_name import own_tokenizer
@@ -27,7 +28,7 @@ TITLES = {"log_likelihood": "log p, nats a character", "distinct": "distinct 16-
 
 def measure(model: Any, sampler: Sampler, count: int, seed: int) -> dict[str, Any]:
     prompts = [[model.config.start_token_id]] * count
-    draws = Experiment(model, prompts, model.config.context_length - 1, [], 128, seed).draw(sampler)
+    draws = Engine(model, model.config.context_length - 1, [], 128, seed).sample(prompts, sampler)
     figures = {**text_figures(draws, count), "distinct": distinct_interval(draws.tokens, count, 16)}
     return {**figures, "tokens": draws.tokens[:3]}
 

@@ -20,8 +20,9 @@ from matplotlib.figure import Figure
 from lhts_hf import LHTSForCausalLM
 from lhts_hf.data.loading import iter_rows
 from lhts_hf.evaluation.intervals import mean
-from lhts_hf.evaluation.prompts import prompts_from_rows
-from lhts_hf.evaluation.samplers import Experiment, Sampler
+from lhts_hf.inference.prompts import prompts_from_rows
+from lhts_hf.inference.engine import Engine
+from lhts_hf.inference.samples import ParticleSampler, Sampler, Samples
 from lhts_hf.hub.card import show
 from lhts_hf.hub.tokenizers_by_name import own_tokenizer
 from lhts_hf.lm.frozen_linear import FrozenLinear

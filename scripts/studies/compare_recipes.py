@@ -23,8 +23,9 @@ from lhts_hf import LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments, QuarkTr
 from lhts_hf.cli.machine import has_fast_bf16, reuse_freed_memory
 from lhts_hf.data.loading import iter_rows, load_rows
 from lhts_hf.evaluation.intervals import by_prompt, mean
-from lhts_hf.evaluation.prompts import prompts_from_rows
-from lhts_hf.evaluation.samplers import Experiment, Sampler
+from lhts_hf.inference.prompts import prompts_from_rows
+from lhts_hf.inference.engine import Engine
+from lhts_hf.inference.samples import ParticleSampler, Sampler, Samples
 from lhts_hf.evaluation.summaries import text_figures
 from lhts_hf.hub.card import show
 from lhts_hf.hub.tokenizers_by_name import own_tokenizer
@@ -60,7 +61,7 @@ class Study:
 
     def measure(self, model: Any, sampler: Sampler | None = None) -> dict[str, Any]:
         with torch.autocast("cpu", torch.bfloat16, enabled=BF16):
-            draws = Experiment(model, self.prompts, 16, [], 128).draw(sampler or Sampler(T), self.samples)
+            draws = Engine(model, 16, [], 128).sample(self.prompts, sampler or Sampler(T), self.samples)
         count = len(self.prompts)
         return {"elbo": by_prompt(draws.elbo(T, 0), count).tolist(), **text_figures(draws, count)}
 
@@ -105,7 +106,7 @@ def curve(study: Study, model: Any, parts: dict[str, Any], **settings: Any) -> l
         def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
             elapsed = time.process_time() - self.start
             if elapsed >= 60 * MINUTES[len(points)]:
-                points.append({"minutes": elapsed / 60, "tokens": trainer._tokens, **study.measure(model)})
+                points.append({"minutes": elapsed / 60, "tokens": trainer.tokens_trained, **study.measure(model)})
                 self.start = time.process_time() - elapsed  # measuring is not training time
                 control.should_training_stop = len(points) == len(MINUTES)
 

@@ -11,8 +11,8 @@ import torch
 from torch.testing import assert_close
 
 from lhts_hf import LHTSForCausalLM
-from lhts_hf.cli.generate import printable
 from lhts_hf.cli.main import main
+from lhts_hf.cli.terminal import printable
 
 QUICK = "--max_steps 2 --per_device_train_batch_size 4 --bf16 false"
 SMALL_EVALUATION = "--temperatures 0.6 --num_prompts 6 --max_new_tokens 6 --bound_particles 2"

@@ -11,8 +11,9 @@ from lhts_hf.evaluation.comparison import Comparison
 from lhts_hf.evaluation.intervals import by_prompt, jackknife, mean, ratio
 from lhts_hf.evaluation.metrics import distinct
 from lhts_hf.evaluation.options import EvaluationOptions
-from lhts_hf.evaluation.samplers import Draws, Experiment, Sampler
 from lhts_hf.evaluation.summaries import distinct_interval, excess_repetition
+from lhts_hf.inference.engine import Engine
+from lhts_hf.inference.samples import Sampler, Samples
 
 T, LENGTH, PROMPT = 0.5, 4, [1, 2]
 SMALL = {"vocab_size": 3, "bos_token_id": 1, "seed": 7, "initializer_range": 0.3}
@@ -34,7 +35,7 @@ def test_draws_match_enumeration(kind, sampler):
     model, reference = tiny.learned(kind=kind, size=0.1, **SMALL), tiny.base(**SMALL)
     own = {"long_horizon_temperature": T} if sampler.long_horizon_temperature else {}
     log_q = exact.log_probs(model if own else reference, PROMPT, ROWS, sampler.myopic_temperature, **own)
-    draws = Experiment(model, [PROMPT], LENGTH, [tiny.END], 2000).draw(sampler, 4000)
+    draws = Engine(model, LENGTH, [tiny.END], 2000).sample([PROMPT], sampler, 4000)
     assert exact.distance(draws.tokens, ROWS, log_q) < 0.04
     assert draws.log_probs[:20] == pytest.approx(exact.log_probs(reference, PROMPT, draws.tokens[:20]), abs=1e-4)
     assert_covers(mean(draws.elbo(T, -0.3)), true_elbo(log_q, -0.3), 0.15)
@@ -45,14 +46,14 @@ def test_top_p_is_cut_and_renormalised():
     model = LHTSForCausalLM.from_base(tiny.base())
     chances, tokens = tiny.logits(model, [0], 1.0)[0].softmax(0).sort(descending=True)
     kept = int((chances.cumsum(0) < 0.6).sum()) + 1
-    draws = Experiment(model, [[0]], 1, [], 500).draw(Sampler(top_p=0.6), 500)
+    draws = Engine(model, 1, [], 500).sample([[0]], Sampler(top_p=0.6), 500)
     assert {row[0] for row in draws.tokens} == set(tokens[:kept].tolist())
     assert draws.entropies[0] == pytest.approx(float(torch.distributions.Categorical(chances[:kept]).entropy()), 1e-4)
 
 
 def test_a_sampler_collapsed_onto_one_likely_output_scores_worse():
-    experiment = Experiment(LHTSForCausalLM.from_base(tiny.base(**SMALL)), [PROMPT], LENGTH, [], 500)
-    collapsed, myopic = (experiment.draw(Sampler(None, temperature), 500) for temperature in (1e-3, T))
+    engine = Engine(LHTSForCausalLM.from_base(tiny.base(**SMALL)), LENGTH, [], 500)
+    collapsed, myopic = (engine.sample([PROMPT], Sampler(None, temperature), 500) for temperature in (1e-3, T))
     assert len({tuple(row) for row in collapsed.tokens}) == 1
     assert np.mean(collapsed.log_probs) > np.mean(myopic.log_probs)
     assert mean(collapsed.elbo(T, 0) - myopic.elbo(T, 0))["high"] < -0.2
@@ -100,7 +101,7 @@ def test_the_distinct_interval_is_the_plain_jackknife():
 
 def test_excess_repetition_is_read_off_the_sweep_at_the_same_likelihood():
     def draws(tokens, log_prob):
-        return Draws([tokens] * 2, log_probs=[log_prob] * 2)
+        return Samples([tokens] * 2, log_probs=[log_prob] * 2)
 
     sweep = [draws([1, 1, 1, 1], -4), draws([1, 2, 3, 4], -12), draws([1, 2, 3, 4], -40)]
     assert excess_repetition(draws([1, 1, 1, 2], -10), sweep, 2, 1)["value"] == pytest.approx(0.5 - 0.75 / 4)

@@ -43,7 +43,7 @@ def test_every_save_has_a_card_of_its_own_run(tmp_path, trainer):
             assert fact in card.text
         assert str(tmp_path) not in card.content
     (gain,) = (entry["elbo_gain"] for entry in trainer.state.log_history if "elbo_gain" in entry)
-    assert f"{trainer._tokens} tokens" in card.text
+    assert f"{trainer.tokens_trained} tokens" in card.text
     assert f"gained {gain:.2f} ±" in card.text
 
 

@@ -32,7 +32,7 @@ def every_output(trainer, proposal) -> Batch:
     middles = proposal.cumsum(-1) - proposal / 2
     tokens = torch.tensor([[*row, *[0] * (LENGTH - len(row))] for row in ROWS])
     uniforms = middles.gather(2, tokens[..., None])[..., 0].float()
-    return maker._sample(pad_left([PROMPT] * len(ROWS), 1, "cpu"), temperatures, uniforms)
+    return maker._sample(pad_left([PROMPT] * len(ROWS), 1).at(temperatures), uniforms)
 
 
 def horizon_target(log_p, prefix, horizon, cost):

@@ -96,7 +96,8 @@ def test_logged_diagnostics_match_the_weights(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("source", "estimator"), [("corpus", "paper"), *((s, "control_variate") for s in ("corpus", "reference", "myopic"))]
+    ("source", "estimator"),
+    [("corpus", "paper"), *((s, "control_variate") for s in ("corpus", "reference", "myopic", "model"))],
 )
 def test_accumulation_equals_one_large_batch(tmp_path, source, estimator):
     settings = {"sample_source": source, "estimator": estimator, "temperature_range": (0.5, 1.1)}
@@ -143,7 +144,7 @@ def test_bf16_gives_nearly_the_float32_gradient(tmp_path, kind, weights):
     assert "forward" not in vars(model) or not hasattr(model.forward, "__wrapped__")
 
 
-@pytest.mark.parametrize("source", ["corpus", "reference", "myopic"])
+@pytest.mark.parametrize("source", ["corpus", "reference", "myopic", "model"])
 @pytest.mark.parametrize("horizon", [3, 40])
 def test_long_rows_at_a_small_temperature_stay_finite_in_bf16(tmp_path, source, horizon):
     settings = {"temperatures": [0.05, 1.5], "horizon": horizon, "bf16": True, "max_new_tokens": 30}
@@ -298,7 +299,7 @@ def test_every_form_of_data_set_gives_the_same_gradient(tmp_path, form):
 def test_the_source_follows_the_data(tmp_path, base_folder, data, estimator, source):
     trainer = tiny.trainer(tmp_path / "out", base_folder, data, estimator=estimator, temperatures=[0.7])
     assert math.isfinite(trainer.train().training_loss)
-    assert trainer._plan.source == source
+    assert trainer.plan.source == source
     assert trainer.model.generation_config.long_horizon_temperature == 0.7
 
 

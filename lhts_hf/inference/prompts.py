@@ -5,17 +5,30 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-from ..data.tokenizing import Row, report_outcomes
+from transformers import PreTrainedTokenizerBase
+
+from ..data.tokenizing import Row, RowTokenizer, report_outcomes
 from ..lm.prefix import check_context
 from ..model import LHTSForCausalLM
-from ..training.data_setup import row_tokenizer
-from .samplers import Experiment, Sampler
+from .engine import Engine
+from .samples import Sampler
 
 _NO_LIMIT = 2**31
 
 
+def row_tokenizer(model: LHTSForCausalLM, tokenizer: PreTrainedTokenizerBase | None, **kwargs: Any) -> RowTokenizer:
+    """A `RowTokenizer` for this model's start token, end tokens and vocabulary."""
+    size = model.get_input_embeddings().weight.shape[0]
+    return RowTokenizer(tokenizer, model.config.start_token_id, model.end_token_ids, size, **kwargs)
+
+
 def prompts_from_rows(
-    model: LHTSForCausalLM, tokenizer: Any, rows: Iterable[Row], count: int | None, length: int | None, new_tokens: int
+    model: LHTSForCausalLM,
+    tokenizer: PreTrainedTokenizerBase | None,
+    rows: Iterable[Row],
+    count: int | None,
+    length: int | None,
+    new_tokens: int,
 ) -> list[list[int]]:
     """Up to `count` prompts. A row of plain text gives its first `length` tokens, or with None all of them."""
     limit = model.config.context_length
@@ -30,6 +43,8 @@ def prompts_from_rows(
 def prompts_from_model(model: LHTSForCausalLM, count: int, length: int, new_tokens: int, seed: int) -> list[list[int]]:
     """The start token and up to `length` tokens from p. A prompt that reaches an end token stops before it."""
     check_context(1 + length + new_tokens, model.config.context_length, "Lower `prompt_length` or `max_new_tokens`.")
-    start, ends = [model.config.start_token_id], model.end_token_ids
-    draws = Experiment(model, [start] * count, length, ends, seed=seed + 1).draw(Sampler())
-    return [start + [token for token in row if token not in ends] for row in draws.tokens]
+    start = [model.config.start_token_id]
+    if length == 0:
+        return [start] * count
+    samples = Engine(model, length, model.end_token_ids, seed=seed + 1).sample([start], Sampler(), count)
+    return [start + [token for token in row if token not in model.end_token_ids] for row in samples.tokens]

@@ -1,0 +1,41 @@
+"""Showing a model's text in a terminal."""
+
+import unicodedata
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers import PreTrainedTokenizerBase
+
+_INDENT = "    "
+
+
+def _escaped(text: str) -> str:
+    safe = (repr(char)[1:-1] if unicodedata.category(char) == "Cc" and char not in "\n\t" else char for char in text)
+    return "".join(safe).replace("\n", "\n" + _INDENT)
+
+
+def printable(text: str) -> str:
+    """Indent the text, and spell out control characters so that they cannot drive the terminal."""
+    return _INDENT + _escaped(text)
+
+
+class TerminalStreamer:
+    """A streamer for `generate` that prints a labelled prompt and its output as `printable` would, as it comes."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", label: str) -> None:
+        from transformers import TextStreamer
+
+        self.heading = f"[{label}]\n{_INDENT}"
+        self.words = TextStreamer(tokenizer, skip_special_tokens=True)  # it waits for whole words and characters
+        vars(self.words)["on_finalized_text"] = self._show
+
+    def _show(self, text: str, stream_end: bool = False) -> None:
+        print(self.heading + _escaped(text), end="\n\n" if stream_end else "", flush=True)
+        self.heading = ""
+
+    def put(self, value: "Tensor") -> None:
+        self.words.put(value[:, 1:] if value.ndim == 2 else value)  # the prompt comes first, after its start token
+
+    def end(self) -> None:
+        self.words.end()

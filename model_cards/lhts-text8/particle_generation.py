@@ -1,0 +1,1 @@
+../../lhts_hf/lm/particle_generation.py

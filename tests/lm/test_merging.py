@@ -1,0 +1,31 @@
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+from lhts_hf.lm.merging import merged_weights
+
+OPTIONS = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_merged_weights_follow_the_temperature_and_every_edit_and_change_nothing(family):
+    model = tiny.learned(family)
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+
+    def check(temperature):
+        output = model.generate(torch.tensor([[5, 6, 7]]), long_horizon_temperature=temperature, **OPTIONS)
+        assert_close(output.logits[0][0], tiny.logits(model, temperature=temperature)[-1], atol=1e-3, rtol=1e-4)
+
+    for temperature in (0.5, 0.8, 1.0, 0.5):
+        check(temperature)
+    assert_close(model.state_dict(), before, atol=0, rtol=0)
+    half = torch.tensor([0.5, 0.5])
+    weights = merged_weights(model.language_model, half)
+    assert weights
+    assert merged_weights(model.language_model, half) is weights
+    assert merged_weights(model.language_model, torch.tensor([0.5, 0.6])) is None
+    tiny.perturb(model)
+    check(0.5)
+    model.load_state_dict({name: 0.9 * value for name, value in before.items()})
+    check(0.5)

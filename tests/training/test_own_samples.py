@@ -1,0 +1,96 @@
+"""`sample_source="model"`: its expected gradient is that of the tempered ELBO, so its optimum is the target."""
+
+import exact
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+from lhts_hf import LHTSForCausalLM
+from lhts_hf.lm.length import length_costs
+from lhts_hf.lm.prefix import pad_left
+from lhts_hf.training.shared_pass import shared_hidden_states
+
+LENGTH, T, PROMPT = 4, 0.5, [1, 2]
+ROWS = exact.outputs(3, LENGTH, tiny.END)
+SMALL = {"vocab_size": 3, "bos_token_id": 1, "seed": 7, "initializer_range": 0.3}
+SETTINGS = {"sample_source": "model", "temperatures": [T], "max_new_tokens": LENGTH}
+
+
+def forced(trainer, rows):
+    """A batch that sampled just these outputs."""
+    q = exact.next_log_probs(trainer.model, PROMPT, rows, long_horizon_temperature=T).exp()
+    tokens = torch.tensor([[*row, *[0] * (LENGTH - len(row))] for row in rows])
+    uniforms = (q.cumsum(-1) - q / 2).gather(2, tokens[:, : q.shape[1], None])[..., 0].float()
+    batch = trainer._batches._sample(pad_left([PROMPT] * len(rows), 1).at(torch.full((len(rows),), T)), uniforms)
+    assert batch.targets.tolist() == [token for row in rows for token in row]
+    return batch
+
+
+def gradients(folder, kind, **settings):
+    """The loss's gradient, averaged over every output by its chance, and the model's log q with its graph."""
+    model = tiny.learned(kind=kind, size=0.05, **SMALL)
+    trainer = tiny.trainer(folder, model, [{"input_ids": PROMPT}], **SETTINGS, **settings)
+    trainer._calibrate()
+    trainer._objective.warm_up([forced(trainer, ROWS)], torch.clone)  # it must hold with a value that is not zero
+    assert settings["horizon"] == 1 or trainer._objective.estimator.future.state["weights"].any()
+    ids = torch.tensor([[*PROMPT, *row, *[0] * (LENGTH - len(row))] for row in ROWS])
+    table = model(ids, long_horizon_temperature=T).logits[:, 1:-1].log_softmax(-1)
+    live = torch.tensor([[i < len(row) for i in range(LENGTH)] for row in ROWS])
+    log_q = (table.gather(2, ids[:, 2:, None])[..., 0] * live).sum(1)
+    losses = [trainer.compute_loss(model, {"lhts_batch": forced(trainer, [row])}, False, 1) for row in ROWS]
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    found = torch.autograd.grad(log_q.detach().exp() @ torch.stack(losses), weights)
+    return model, found, lambda loss: torch.autograd.grad(loss, weights), log_q, table, live
+
+
+@pytest.mark.parametrize("kind", ["adapter", "full"])
+@pytest.mark.parametrize(("policy", "repeats"), [("exact", 0), ("neutral", 0), ("neutral", 2)])
+def test_the_expected_gradient_is_that_of_the_distance_to_the_target(tmp_path, kind, policy, repeats):
+    settings = {"horizon": LENGTH, "length_policy": policy, "neutral_repeats": repeats}
+    model, found, gradient_of, log_q, _, _ = gradients(tmp_path, kind, **settings)
+    cost, base = float(length_costs(model.config, torch.tensor([T]))), tiny.base(**SMALL)
+    target, log_s = exact.log_target(base, PROMPT, ROWS, T, cost), (exact.next_log_probs(base, PROMPT, ROWS) / T)
+    for place, row in enumerate(ROWS if repeats else ()):
+        for i in range(len(row)):
+            pairs = list(zip([*PROMPT, *row[:i]], [*PROMPT, *row[:i]][1:], strict=False))
+            target[place] -= (log_s[place, i].logsumexp(0) - cost).clamp(min=0) * (pairs[-1] in pairs[:-1])
+    expected = gradient_of((log_q.exp() * (log_q - target.log_softmax(0))).sum())
+    assert max(part.abs().max() for part in expected) > 0.05
+    assert_close(found, expected, atol=2e-4, rtol=2e-3)
+
+
+def test_a_horizon_of_one_pulls_toward_myopic_temperature(tmp_path):
+    _, found, gradient_of, log_q, table, live = gradients(tmp_path, "adapter", horizon=1)
+    log_m = (exact.next_log_probs(tiny.base(**SMALL), PROMPT, ROWS) / T).log_softmax(-1)
+    divergences = ((table.exp() * (table - log_m)).sum(-1) * live).sum(1)
+    assert_close(found, gradient_of(log_q.detach().exp() @ divergences.float()), atol=2e-4, rtol=2e-3)
+
+
+@pytest.mark.parametrize(("kind", "rate"), [("full", 3e-3), ("adapter", 1e-2)])
+def test_training_over_a_range_reaches_the_target(tmp_path, kind, rate):
+    model = LHTSForCausalLM.from_base(tiny.base(**SMALL))
+    settings = {**SETTINGS, "temperatures": None, "temperature_range": (T, 1.0), "horizon": LENGTH, "max_steps": 150}
+    settings |= {"per_device_train_batch_size": 128, "learning_rate": rate, "length_policy": "exact"}
+    parts = {"peft_config": tiny.lora(r=4, lora_alpha=8)} if kind == "adapter" else None
+    tiny.trainer(tmp_path, model, [{"input_ids": PROMPT}] * 128, parts=parts, **settings).train()
+    for temperature in (T, 0.55):
+        target = exact.log_target(tiny.base(**SMALL), PROMPT, ROWS, temperature)
+        own = exact.log_probs(model.eval(), PROMPT, ROWS, long_horizon_temperature=temperature)
+        assert (
+            exact.kl(own, target)
+            < exact.kl(exact.log_probs(tiny.base(**SMALL), PROMPT, ROWS, temperature), target) / 10
+        )
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "opt", "bloom"])
+def test_sharing_the_opening_changes_neither_the_states_nor_their_gradient(family):
+    model, opening = tiny.learned(family, initializer_range=0.2), list(range(18))
+    ids, mask = tiny.pad([[*opening, *range(20 + row, 22 + 2 * row)] for row in range(11)]).values()
+    mask[3, -2:] = 0
+    temperatures, weights = torch.tensor([0.5, 0.7] * 5 + [0.9]), [w for w in model.parameters() if w.requires_grad]
+    found = shared_hidden_states(model.policy(), ids, mask, temperatures)[mask == 1]
+    expected = model.policy().hidden_states(ids, mask, temperatures)[mask == 1]
+    assert_close(found, expected, atol=1e-3, rtol=1e-3)
+    slopes = [torch.autograd.grad(states.sin().mean(), weights) for states in (found, expected)]
+    assert_close(*slopes, atol=1e-4, rtol=1e-2)
