@@ -122,7 +122,7 @@ def _watch(trainer: "LHTSTrainer", prompts: "Prepared | None", every_steps: int 
     callback = TemperedELBOCallback(
         trainer,
         None if is_single else prompts,
-        long_horizon_temperature=max(trainer.schedule.low, trainer.schedule.high, key=lambda t: abs(1 / t - 1)),
+        long_horizon_temperature=trainer.schedule.strongest,
         every_steps=every_steps or -(-steps // _MEASUREMENTS),
         num_prompts=outputs,
         max_new_tokens=min(trainer.plan.max_new_tokens or 16, 32, room),

@@ -172,8 +172,7 @@ class PolicyGradientEstimator(Estimator):
     tempered_teacher = True
     reverse_kl = True
 
-    TRACE = 0.6  # lambda: how far an advantage follows the sampled rewards before it trusts the prediction
-    VALUE_TRACE = 0.9  # the same for the regression's own targets, where noise costs less
+    TRACE = 0.9  # lambda: how far an advantage follows the sampled rewards before it trusts the prediction
 
     def __init__(self, horizon: int, max_length: int, width: int) -> None:
         self.is_exact = horizon >= max_length and horizon > 1
@@ -182,7 +181,7 @@ class PolicyGradientEstimator(Estimator):
         self.future = RunningRidge(width + 1, decay=0.98)
         super().__init__(horizon, torch.inf, {"future": self.future})
 
-    def _terms(self, scores: Scores, trace: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _terms(self, scores: Scores) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For each live token: the regression's features and factor, its prediction, and the advantage."""
         live = scores.segments.live
         excess = scores.per_token(1 / scores.temperatures - 1)  # rewards are about this times an entropy
@@ -194,14 +193,14 @@ class PolicyGradientEstimator(Estimator):
         future = torch.zeros(live.shape).masked_scatter(live, self.future.predict(features, factors))
         rewards = scores.rewards if scores.divergences is None else scores.rewards - scores.divergences
         # V = reward + future, and the return after a token is gamma * ((1 - lambda) * V + lambda * its own return).
-        trace = 1.0 if self.is_exact else trace
+        trace = 1.0 if self.is_exact else self.TRACE
         returns = self.discount * discounted_sums(rewards + (1 - trace) * future, live, self.discount * trace)
         return features, factors, future[live], (returns - future)[live]
 
     def weights(self, scores: Scores) -> Weights:
-        advantages = self._terms(scores, self.TRACE)[3]
+        advantages = self._terms(scores)[3]
         return Weights(advantages, torch.ones_like(advantages), torch.zeros_like(advantages, dtype=torch.bool))
 
     def observe(self, scores: Scores, only: str | None = None) -> None:
-        features, factors, future, advantages = self._terms(scores, self.VALUE_TRACE)
+        features, factors, future, advantages = self._terms(scores)
         self.future.observe(features, factors, future + advantages)

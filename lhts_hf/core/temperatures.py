@@ -24,6 +24,7 @@ class TemperatureSchedule:
     def __init__(self, temperatures: Sequence[float], continuous: bool, coarse: bool = False) -> None:
         self.low = min(temperatures)
         self.high = max(temperatures)
+        self.strongest = max(self.low, self.high, key=lambda temperature: abs(1 / temperature - 1))
         if continuous and self.low < self.high:
             self._grid = torch.linspace(
                 self.low, self.high, _COARSE_POINTS if coarse else _GRID_POINTS, dtype=torch.float64

@@ -27,18 +27,20 @@ def choose_length_policy(config: LHTSConfig, asked_for: str | None) -> str:
     return "stepwise" if asked_for is None and policy == "neutral" and config.length_costs is None else policy
 
 
-def calibrate_costs(model: Model, prompts: Rows, grid: Sequence[float] = _GRID) -> CostTable:
+def calibrate_costs(
+    model: Model, prompts: Rows, grid: Sequence[float] = _GRID, count: int = CALIBRATION_SAMPLES
+) -> CostTable:
     """The mean log S per step under myopic sampling, at each temperature of `grid`. The model is not changed."""
-    rows = torch.arange(CALIBRATION_SAMPLES) % len(prompts.input_ids)
+    rows = torch.arange(count) % len(prompts.input_ids)
     longest = int(prompts.attention_mask.sum(1).max())
     steps = max(1, min(_STEPS, (model.config.context_length or longest + _STEPS) - longest))
-    uniforms = torch.rand(CALIBRATION_SAMPLES, steps, generator=torch.Generator().manual_seed(0))
+    uniforms = torch.rand(count, steps, generator=torch.Generator().manual_seed(0))
     reference = model.reference()
     costs = []
     # Short prompts share one batch. Long ones take a batch for each temperature, to bound the cache.
     for part in torch.tensor(grid).split(len(grid) if longest <= 2 * _STEPS else 1):
         chosen = rows.repeat(len(part))
-        temperatures = part.repeat_interleave(CALIBRATION_SAMPLES)
+        temperatures = part.repeat_interleave(count)
         batch = Prompts(prompts.input_ids[chosen], prompts.attention_mask[chosen], temperatures)
         samples = sample_completions(reference, batch, uniforms.repeat(len(part), 1), model.end_token_ids)
         totals = samples.log_normalizers.view(len(part), -1).sum(1)
@@ -51,6 +53,14 @@ def interpolate_costs(table: CostTable, temperatures: Tensor) -> Tensor:
     grid = np.array(table["temperatures"])
     entropies = np.interp(temperatures.cpu().numpy(), grid, np.array(table["costs"]) / (1 - 1 / grid))
     return torch.from_numpy(entropies).to(temperatures) * (1 - 1 / temperatures)
+
+
+def refine_costs(model: Model, prompts: Rows, table: CostTable, temperature: float) -> CostTable:
+    """Rescale `table` to agree, at one temperature, with a sample of each of many `prompts`."""
+    parts = [Rows(*part) for part in zip(*(tensor.split(2 * CALIBRATION_SAMPLES) for tensor in prompts), strict=True)]
+    found = [calibrate_costs(model, part, [temperature], 2 * CALIBRATION_SAMPLES)["costs"][0] for part in parts]
+    rough = float(interpolate_costs(table, torch.tensor([temperature])))
+    return {**table, "costs": [cost * float(np.mean(found)) / rough for cost in table["costs"]]} if rough else table
 
 
 def length_costs(config: LHTSConfig, temperatures: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from ..options import check_whole, checked_temperatures, option
 
 DEFAULT_RANGE = (0.7, 1.1)
 DEFAULT_HORIZON = 3
-MODEL_HORIZON = 10
+MODEL_HORIZON = 16
 
 
 @dataclass

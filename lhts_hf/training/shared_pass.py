@@ -18,7 +18,7 @@ def shared_hidden_states(policy: Policy, input_ids: Tensor, mask: Tensor, temper
     ids = input_ids.gather(1, order)
     lengths = mask.sum(1)
     shared = int((ids == ids[0])[:, : int(lengths.min()) - 1].all(0).cumprod(0).sum())
-    if shared < WORTH_SHARING or policy.network.is_gradient_checkpointing:  # recomputation cannot use a cache
+    if shared < WORTH_SHARING or policy.network.is_activation_checkpointing:  # recomputation cannot use a cache
         return None
     positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
     settings, owners = temperatures.to(ids.device).unique(return_inverse=True)

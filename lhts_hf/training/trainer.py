@@ -21,7 +21,7 @@ from ..files import Json
 from ..hub.card import LASTING
 from ..hub.tokenizers_by_name import check_tokenizer, find_tokenizer, own_tokenizer
 from ..lm.base_models import ModelOrName
-from ..lm.length import CALIBRATION_SAMPLES, calibrate_costs
+from ..lm.length import CALIBRATION_SAMPLES, calibrate_costs, refine_costs
 from .arguments import LHTSTrainingArguments
 from .batches import Batch, BatchMaker, Collated
 from .data_setup import choose_schedule, plan_data
@@ -36,6 +36,7 @@ from .score_cache import ScoreCache
 _TRAINING = 0
 _EVALUATION = 1
 _STEPS_PER_SAMPLED_EPOCH = 100
+_REFINING_PROMPTS = 128
 
 
 class _AfterOptimizerStep(TrainerCallback):
@@ -199,6 +200,9 @@ class LHTSTrainer(LanguageModelTrainer):
         if config.length_policy == "neutral" and not config.length_costs:
             rows = list(islice(self.train_dataset, CALIBRATION_SAMPLES))
             table = calibrate_costs(self.model, self._batches.prompts(collate(rows)))
+            if self.plan.source == "model":  # over a long horizon, an error in the cost moves the outputs' length
+                many = self._batches.prompts(collate(list(islice(self.train_dataset, _REFINING_PROMPTS))))
+                table = refine_costs(self.model, many, table, self.schedule.strongest)
             costs = torch.tensor(table["costs"], dtype=torch.float64)
             costs *= self.accelerator.process_index == 0  # every process takes the first one's values
             config.length_costs = {**table, "costs": self._sum_over_processes(costs).tolist()}

@@ -1,11 +1,15 @@
-# model_cards/lhts-smollm2-135m-instruct. Rank 4 keeps the weights under 10 MB.
+# model_cards/lhts-smollm2-135m-instruct. Give the prompts as --dataset. Rank 6 keeps the weights under 10 MB.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-dataset: outputs/chat_training_prompts.jsonl
-lora_rank: 4
+sample_source: model
 temperature_range: [0.5, 1.0]
-max_new_tokens: 64
-max_steps: 180
-per_device_train_batch_size: 16
-bf16: true
-logging_steps: 5
-save_steps: 10
+horizon: 16
+lora_rank: 6
+learning_rate: 7.5e-4
+max_new_tokens: 40
+max_steps: 108
+per_device_train_batch_size: 32
+bf16: false
+logging_steps: 3
+save_steps: 9
+save_total_limit: 12
+elbo_steps: 0
