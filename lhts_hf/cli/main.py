@@ -8,6 +8,7 @@ import warnings
 from importlib import import_module
 
 from .. import __version__
+from .parsing import HelpParser
 
 _COMMANDS = {
     "train": "finetune a causal language model with LHTS, or with `train diffusion` a DDPM",
@@ -26,9 +27,9 @@ def _show_one_gpu() -> None:
 
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="lhts", description="Long Horizon Temperature Scaling.")
+    parser = HelpParser("generate", prog="lhts", description="Long Horizon Temperature Scaling.", allow_abbrev=True)
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(dest="command", required=True, parser_class=argparse.ArgumentParser)
     for name, text in _COMMANDS.items():
         commands.add_parser(name, help=text)
     name = parser.parse_args(argv[:1]).command

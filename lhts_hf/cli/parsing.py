@@ -9,21 +9,67 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from .examples import EXAMPLES
+
 Flags = dict[str, Any]  # the values that were given, by the name of their field
 _Options = TypeVar("_Options")
 TRAINER_FLAGS = (
-    "Every flag of transformers' TrainingArguments works too, such as --output_dir, --max_steps, --learning_rate, "
-    "--per_device_train_batch_size and --resume_from_checkpoint; --help_all lists them. For several processes: "
-    "accelerate launch -m lhts_hf train ..."
+    "Every flag of transformers' TrainingArguments works too, such as --output_dir (or --output), --max_steps, "
+    "--learning_rate, --per_device_train_batch_size (or --batch_size) and --resume_from_checkpoint; --help_all lists "
+    "them. For several processes: accelerate launch -m lhts_hf train ..."
 )
 _CONFIG_HELP = "A YAML or JSON file whose keys are these flags. Flags override it."
+_HYPHENS = "Hyphens work in place of underscores."
+# The flag that every command has for one thing, by each field that holds that thing under another name. These are not
+# in the fields' metadata, where they would clash with users' own flags in their scripts around LHTSTrainingArguments.
+_COMMON_NAMES = {
+    "temperatures": "long_horizon_temperature",
+    "temperature": "myopic_temperature",
+    "myopic_temperatures": "myopic_temperature",
+    "prompts": "dataset",
+    "num_prompts": "limit",
+    "num_return_sequences": "samples_per_prompt",
+    "samples_per_question": "samples_per_prompt",
+    "timesteps": "elbo_timesteps",
+    "per_device_train_batch_size": "batch_size",
+    "output_dir": "output",
+    "overwrite_output_dir": "overwrite",
+}
+
+
+class HelpParser(argparse.ArgumentParser):
+    """A parser whose help opens with an example of `lhts COMMAND`."""
+
+    def __init__(self, command: str, **kwargs: Any) -> None:
+        super().__init__(**{"prog": f"lhts {command}", "allow_abbrev": False, **kwargs})
+        self.command = command
+
+    def format_help(self) -> str:
+        return f"example: lhts {self.command} {EXAMPLES[self.command]}\n\n{super().format_help()}"
+
+
+def _spellings(classes: Sequence[type]) -> dict[str, list[str]]:
+    """Each field's names: the common one, its own, and those that `option(..., aliases=[...])` gives it."""
+    fields = {field.name: field for cls in classes for field in dataclasses.fields(cls) if field.init}
+    spellings = {}
+    for name, field in fields.items():
+        aliases = [alias.lstrip("-").replace("-", "_") for alias in field.metadata.get("aliases", ())]
+        names = dict.fromkeys([_COMMON_NAMES.get(name, name), name, *aliases])
+        spellings[name] = [spelling for spelling in names if spelling == name or spelling not in fields]
+    return spellings
+
+
+def with_hyphens(*names: str) -> list[str]:
+    """The flags for `names`, each spelled with underscores and with hyphens."""
+    return list(dict.fromkeys(f"--{spelling}" for name in names for spelling in (name, name.replace("_", "-"))))
 
 
 def print_help_if_asked(argv: Sequence[str], name: str, text: str, classes: Sequence[type], epilog: str = "") -> None:
     """Print the help and exit. This reads only the dataclasses, and imports nothing."""
     if not {"-h", "--help"} & set(argv):
         return
-    parser = argparse.ArgumentParser(f"lhts {name}", "%(prog)s [--config FILE] [flags]", text, epilog)
+    parser = HelpParser(name, usage="%(prog)s [--config FILE] [flags]", description=text, epilog=f"{_HYPHENS} {epilog}")
+    spellings = _spellings(classes)
     parser.add_argument("--config", metavar="FILE", help=_CONFIG_HELP)
     for field in (field for cls in classes for field in dataclasses.fields(cls)):
         default = "" if field.default is None or field.default is False else f" Default: {field.default}."
@@ -32,16 +78,21 @@ def print_help_if_asked(argv: Sequence[str], name: str, text: str, classes: Sequ
             shape = {"choices": field.metadata["choices"]}
         elif isinstance(field.default, bool):
             shape = {"metavar": "true|false", "nargs": "?"}
-        parser.add_argument(f"--{field.name}", help=(field.metadata["help"] + default).replace("%", "%%"), **shape)
+        flags = [f"--{spelling}" for spelling in spellings[field.name]]
+        parser.add_argument(*flags, help=(field.metadata["help"] + default).replace("%", "%%"), **shape)
     parser.print_help()
     sys.exit(0)
 
 
-def _config_flags(path: str, known: Sequence[str]) -> list[str]:
+def _config_flags(path: str, spellings: dict[str, list[str]]) -> list[str]:
     from ..data.config_files import read_config
 
+    config = read_config(path, [name for names in spellings.values() for name in names])
+    for names in spellings.values():
+        if len(given := [name for name in names if name in config]) > 1:
+            raise ValueError(f"{path}: {given[0]!r} and {given[1]!r} are one setting. Remove one.")
     flags = []
-    for key, value in read_config(path, known).items():
+    for key, value in config.items():
         if isinstance(value, list):
             flags += [f"--{key}", *map(str, value)]
         elif value is not None:
@@ -62,6 +113,8 @@ def parse(argv: Sequence[str], name: str, classes: Sequence[type]) -> Flags:
 
     from ..data.report import suggestion
 
+    spellings = _spellings(classes)
+
     class Parser(HfArgumentParser):
         def add_argument(self, *args: Any, **kwargs: Any) -> argparse.Action:
             if kwargs.get("nargs") == "+":
@@ -70,13 +123,16 @@ def parse(argv: Sequence[str], name: str, classes: Sequence[type]) -> Flags:
                 kwargs["type"] = number
             if args[0] == "--resume_from_checkpoint":
                 kwargs |= {"nargs": "?", "const": "true"}
+            if (field := args[0].removeprefix("--")) in spellings:
+                args = tuple(with_hyphens(*spellings[field]))
+                kwargs["dest"] = field
             return super().add_argument(*args, **{**kwargs, "default": argparse.SUPPRESS})
 
     usage = "%(prog)s [--config FILE] [flags]  (see --help)"
     parser = Parser(classes, prog=f"lhts {name}", usage=usage, allow_abbrev=False)  # type: ignore[arg-type]
-    known = [field.name for cls in classes for field in dataclasses.fields(cls) if field.init]
+    known = [spelling for names in spellings.values() for spelling in names]
     parser.add_argument("--config", help=_CONFIG_HELP)
-    if "--help_all" in argv:
+    if set(with_hyphens("help_all")) & set(argv):
         parser.print_help()
         sys.exit(0)
     given, unknown = parser.parse_known_args(argv)
@@ -85,11 +141,11 @@ def parse(argv: Sequence[str], name: str, classes: Sequence[type]) -> Flags:
     values = vars(given)
     if (path := values.pop("config", None)) is not None:
         parser.prog += f" --config {path}"
-        values = {**vars(parser.parse_args(_config_flags(path, known))), **values}
+        values = {**vars(parser.parse_args(_config_flags(path, spellings))), **values}
     if re.search(
         "[\\ud800-\\udfff]", "".join(values.get("prompt", ()))
     ):  # how Python keeps bytes that it cannot decode
-        raise ValueError("--prompt is not valid UTF-8. Set your terminal to UTF-8, or give a file as --prompts.")
+        raise ValueError("--prompt is not valid UTF-8. Set your terminal to UTF-8, or give a file as --dataset.")
     return values
 
 

@@ -4,21 +4,34 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from .parsing import HelpParser, with_hyphens
+
 
 def _files(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
-def run(argv: list[str]) -> None:
+def _parse(argv: list[str]) -> argparse.Namespace:
     description = "Check that a folder loads and generates, and upload the model in it to the Hub."
-    parser = argparse.ArgumentParser("lhts publish", description=description, allow_abbrev=False)
-    parser.add_argument(
-        "folder", type=Path, help="An LHTS checkpoint, a diffusion pipeline, or what `lhts export` wrote."
-    )
-    parser.add_argument("repo_id", help="NAMESPACE/NAME, or NAME for your own namespace.")
+    parser = HelpParser("publish", description=description)
+    parser.add_argument("unnamed", nargs="*", metavar="FOLDER REPO_ID", help="--model and --repo_id, without flags.")
+    folder = "An LHTS checkpoint, a diffusion pipeline, or what `lhts export` wrote."
+    parser.add_argument("--model", dest="folder", help=folder)
+    parser.add_argument(*with_hyphens("repo_id"), help="NAMESPACE/NAME, or NAME for your own namespace.")
     parser.add_argument("--private", action="store_true", help="Create the repository as a private one.")
-    parser.add_argument("--dry_run", action="store_true", help="Check and list the files. This needs no token.")
-    options = parser.parse_args(argv)
+    dry_run = "Check and list the files. This needs no token."
+    parser.add_argument(*with_hyphens("dry_run"), action="store_true", help=dry_run)
+    options = parser.parse_intermixed_args(argv)
+    missing = [name for name in ("folder", "repo_id") if getattr(options, name) is None]
+    if len(missing) != len(options.unnamed):
+        parser.error("give one folder as --model, and one repository as --repo_id.")
+    vars(options).update(zip(missing, options.unnamed, strict=True))
+    options.folder = Path(options.folder)
+    return options
+
+
+def run(argv: list[str]) -> None:
+    options = _parse(argv)
     from huggingface_hub.utils import validate_repo_id
 
     from ..hub.pushing import require_token, upload
