@@ -23,6 +23,7 @@ CASES = {
     "paper": {"estimator": "paper"},
     "reference": {"sample_source": "reference"},
     "myopic": {"sample_source": "myopic"},
+    "model": {"sample_source": "model"},
     "no data": {},
     "stream": {},
     "checkpointing": {"activation_checkpointing": True},
