@@ -24,20 +24,22 @@ class PlainProgress(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self.first_step = state.global_step
+        self.first_step = state.global_step + 1  # it includes calibration, so the pace is taken from its end
         self.began = self.printed = time.monotonic()
 
     def _say(self, state: TrainerState, *facts: str) -> None:
         self.printed = time.monotonic()
         parts = [f"step {state.global_step}/{state.max_steps}"]
-        if (done := state.global_step - self.first_step) and state.global_step < state.max_steps:
+        if (done := state.global_step - self.first_step) > 0 and state.global_step < state.max_steps:
             left = (self.printed - self.began) / done * (state.max_steps - state.global_step)
             parts.append(f"about {duration(left)} left")
         if state.is_world_process_zero:
             print(", ".join([*parts, *facts]), flush=True)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        is_due = state.global_step == self.first_step + 1 or time.monotonic() - self.printed > self.patience
+        if state.global_step == self.first_step:
+            self.began = time.monotonic()
+        is_due = state.global_step <= self.first_step + 1 or time.monotonic() - self.printed > self.patience
         if is_due and not control.should_log:
             self._say(state)
 

@@ -6,9 +6,9 @@ kept in the output folder as they come, and a rerun does only what is missing.
 """
 
 import argparse
-import json
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from keeping import once
 from peft import LoraConfig
 from torch import nn
 from transformers import PrinterCallback, get_linear_schedule_with_warmup
@@ -24,7 +25,7 @@ from lhts_hf import LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments
 from lhts_hf.cli.machine import best_device
 from lhts_hf.evaluation.intervals import mean
 from lhts_hf.evaluation.summaries import text_figures
-from lhts_hf.files import Json, write_text
+from lhts_hf.files import Json
 from lhts_hf.hub.card import show
 from lhts_hf.hub.tokenizers_by_name import own_tokenizer
 from lhts_hf.inference.engine import Engine
@@ -122,14 +123,11 @@ def step_cost(recipe: Json) -> int:
     return networks * (prompts * PROMPT + ROWS * LENGTH) + 2 * ROWS * (PROMPT + LENGTH)
 
 
-def attempt(text: Path, folder: Path, run: Run) -> Json:
-    path = folder / f"{run.recipe} {run.budget} {run.rate}.json"
-    if not path.exists():
-        torch.set_num_threads(1)
-        model, training, held_out = load(text)
-        train(model, training, run, max(1, round(run.budget / step_cost(RECIPES[run.recipe]))))
-        write_text(path, json.dumps(measure(model.eval(), held_out, Sampler(T))))
-    return json.loads(path.read_bytes())
+def attempt(text: Path, run: Run) -> Json:
+    torch.set_num_threads(1)
+    model, training, held_out = load(text)
+    train(model, training, run, max(1, round(run.budget / step_cost(RECIPES[run.recipe]))))
+    return measure(model.eval(), held_out, Sampler(T))
 
 
 def main() -> None:
@@ -142,7 +140,8 @@ def main() -> None:
     options = parser.parse_args()
     runs = [Run(recipe, budget, rate) for budget, recipe, rate in product(options.budgets, RECIPES, options.rates)]
     with ProcessPoolExecutor(options.processes, get_context("spawn")) as pool:
-        jobs = {run: pool.submit(attempt, options.text, options.output, run) for run in runs}
+        paths = {run: options.output / f"{run.recipe} {run.budget} {run.rate}.json" for run in runs}
+        jobs = {run: pool.submit(once, paths[run], partial(attempt, options.text, run)) for run in runs}
         model, _, prompts = load(options.text)
         rows = {f"myopic {t}": measure(model, prompts, Sampler(None, t)) for t in (0.35, 0.4, 0.45, T)}
 

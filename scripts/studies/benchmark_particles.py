@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from keeping import once
 from matplotlib.figure import Figure
 from timing import latencies, seconds
 from torch import Tensor
@@ -74,13 +75,6 @@ def gpt2() -> LHTSForCausalLM:
 
 def read_prompts(model: LHTSForCausalLM, path: str, count: int, length: int | None) -> list[list[int]]:
     return prompts_from_rows(model, own_tokenizer(model), iter_rows(path), count, length, 128)
-
-
-def once(path: Path, compute: Callable[[], Json]) -> Json:
-    if not path.exists():
-        torch.manual_seed(0)
-        write_text(path, json.dumps(compute()))
-    return json.loads(path.read_bytes())
 
 
 def gain(options: argparse.Namespace) -> None:

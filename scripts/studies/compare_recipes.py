@@ -1,11 +1,10 @@
-"""ELBO gain over myopic temperature at T = 0.8 on GPT-2: against training time, beside Quark, or in ablations.
+"""ELBO gain over myopic temperature at T = 0.8 on GPT-2: against training time, or beside Quark.
 
 Results are kept in the output folder as they come, and a rerun does only what is missing.
 """
 
 import argparse
 import copy
-import json
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from keeping import once
 from matplotlib.figure import Figure
 from peft import LoraConfig
 from transformers import TrainerCallback
@@ -23,79 +23,45 @@ from lhts_hf import LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments, QuarkTr
 from lhts_hf.cli.machine import has_fast_bf16, reuse_freed_memory
 from lhts_hf.data.loading import iter_rows, load_rows
 from lhts_hf.evaluation.intervals import by_prompt, mean
-from lhts_hf.inference.prompts import prompts_from_rows
-from lhts_hf.inference.engine import Engine
-from lhts_hf.inference.samples import ParticleSampler, Sampler, Samples
 from lhts_hf.evaluation.summaries import text_figures
+from lhts_hf.files import Json
 from lhts_hf.hub.card import show
 from lhts_hf.hub.tokenizers_by_name import own_tokenizer
+from lhts_hf.inference.engine import Engine
+from lhts_hf.inference.prompts import prompts_from_rows
+from lhts_hf.inference.samples import Sampler
 
-MODEL, T, MINUTES = "openai-community/gpt2", 0.8, (5, 10, 15)
+MODEL = "openai-community/gpt2"
+T = 0.8
+MINUTES = (5, 10, 15)
 BF16 = has_fast_bf16(torch.device("cpu"))
-# Each has the settings that change, and the weights that stay at their starting values.
-ABLATIONS: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {
-    "default": ({}, ()),
-    "no prefix": ({}, ("temperature_prefix",)),
-    "prefix alone": ({"lookahead_rank": 0}, ("lora_",)),
-    "no lookahead term": ({"lookahead_rank": 0}, ()),
-    "horizon 8": ({"horizon": 8}, ()),
-    "paper's estimator": ({"estimator": "paper"}, ()),
-}
-RELEASE = Path(__file__).parents[1] / "model_cards/lhts-gpt2"
 
 
 class Study:
     def __init__(self, prompts: str, samples: int, folder: Path) -> None:
         base = LHTSForCausalLM.from_base(MODEL)
         self.prompts = prompts_from_rows(base, own_tokenizer(base), iter_rows(prompts), None, 11, 16)
-        self.samples, self.folder = samples, folder
-        folder.mkdir(parents=True, exist_ok=True)
+        self.samples = samples
+        self.folder = folder
         sweep = [self.once(f"myopic {t}", partial(self.measure, base, Sampler(None, t))) for t in (0.78, T)]
         self.baseline = max(sweep, key=lambda result: np.mean(result["elbo"]))
 
-    def once(self, name: str, compute: Callable[[], Any]) -> Any:
-        path = self.folder / f"{name}.json"
-        if not path.exists():
-            path.write_text(json.dumps(compute()))
-        return json.loads(path.read_text())
+    def once(self, name: str, compute: Callable[[], Json]) -> Json:
+        return once(self.folder / f"{name}.json", compute)
 
-    def measure(self, model: Any, sampler: Sampler | None = None) -> dict[str, Any]:
+    def measure(self, model: LHTSForCausalLM, sampler: Sampler | None = None) -> Json:
         with torch.autocast("cpu", torch.bfloat16, enabled=BF16):
-            draws = Engine(model, 16, [], 128).sample(self.prompts, sampler or Sampler(T), self.samples)
+            samples = Engine(model, 16, [], 128).sample(self.prompts, sampler or Sampler(T), self.samples)
         count = len(self.prompts)
-        return {"elbo": by_prompt(draws.elbo(T, 0), count).tolist(), **text_figures(draws, count)}
+        return {"elbo": by_prompt(samples.elbo(T, 0), count).tolist(), **text_figures(samples, count)}
 
-    def gain(self, result: dict[str, Any], over: dict[str, Any] | None = None) -> Any:
+    def gain(self, result: Json, over: Json | None = None) -> Any:
         return mean(np.subtract(result["elbo"], (over or self.baseline)["elbo"]))
 
 
-def make_trainer(folder: str, model: Any, parts: dict[str, Any], **settings: Any) -> LHTSTrainer:
-    quiet = {"use_cpu": True, "bf16": BF16, "save_strategy": "no", "disable_tqdm": True}
-    return LHTSTrainer(model, LHTSTrainingArguments(folder, **quiet, **settings), **parts)  # type: ignore[arg-type]
-
-
-def default_lora() -> LoraConfig:
-    return LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")
-
-
-def ablate(study: Study, name: str, steps: int) -> dict[str, Any]:
-    changed, frozen = ABLATIONS[name]
-    model = LHTSForCausalLM.from_base(MODEL)
-    release = json.loads((RELEASE / "config.json").read_text())
-    model.config.length_costs = release["length_costs"]  # these depend only on GPT-2
-    settings = {"max_steps": steps, "per_device_train_batch_size": 64, "max_new_tokens": 32, "neutral_repeats": 2}
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = make_trainer(folder, model, {"peft_config": default_lora()}, **settings, **changed)
-        for key, weight in model.named_parameters():
-            if any(part in key for part in frozen):
-                weight.requires_grad_(False)
-        trainer.train()
-    return study.measure(model)
-
-
-def curve(study: Study, model: Any, parts: dict[str, Any], **settings: Any) -> list[dict[str, Any]]:
+def curve(study: Study, model: LHTSForCausalLM, parts: Json, **kwargs: Any) -> Json:
     """Train, and measure at each of MINUTES. The clock is the process's CPU time, so other work does not count."""
-    points: list[dict[str, Any]] = []
+    points: list[Json] = []
 
     class Measure(TrainerCallback):
         start = 0.0
@@ -111,26 +77,29 @@ def curve(study: Study, model: Any, parts: dict[str, Any], **settings: Any) -> l
                 control.should_training_stop = len(points) == len(MINUTES)
 
     with tempfile.TemporaryDirectory() as folder:
-        trainer = make_trainer(folder, model, {**parts, "callbacks": [Measure()]}, **settings)
+        args = LHTSTrainingArguments(folder, use_cpu=True, bf16=BF16, save_strategy="no", disable_tqdm=True, **kwargs)
+        trainer = LHTSTrainer(model, args, callbacks=[Measure()], **parts)
         trainer.train()
-    return points
+    return {"points": points}
 
 
-def default_curve(study: Study) -> list[dict[str, Any]]:
+def default_curve(study: Study) -> Json:
     """The start of a run of `lhts train --max_steps 200`."""
     settings = {"per_device_train_batch_size": 64 if BF16 else 32, "warmup_steps": 0.03, "neutral_repeats": 2}
-    return curve(study, LHTSForCausalLM.from_base(MODEL), {"peft_config": default_lora()}, max_steps=200, **settings)
+    lora = LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")
+    return curve(study, LHTSForCausalLM.from_base(MODEL), {"peft_config": lora}, max_steps=200, **settings)
 
 
-def papers_curve(study: Study, corpus: str) -> list[dict[str, Any]]:
+def papers_curve(study: Study, corpus: str) -> Json:
     """Appendix A's recipe on 2 rows of 1,024 tokens a step, trained for the one temperature that is measured."""
-    model, parts = LHTSForCausalLM.from_base(MODEL, myopic_skip=False), {"train_dataset": load_rows(corpus)}
+    model = LHTSForCausalLM.from_base(MODEL, myopic_skip=False)
+    parts = {"train_dataset": load_rows(corpus)}
     method = {"estimator": "paper", "length_policy": "exact", "temperatures": [T], "horizon": 8, "kl_beta": 0.05}
     optimizer = {"learning_rate": 1e-4, "weight_decay": 0.01, "max_grad_norm": 0.25, "lr_scheduler_type": "constant"}
     return curve(study, model, parts, max_steps=10**6, per_device_train_batch_size=2, **method, **optimizer)
 
 
-def quark_point(study: Study) -> dict[str, Any]:
+def quark_point(study: Study) -> Json:
     """Quark for the second of MINUTES. It is saved in the output folder, for the benchmarks."""
 
     class Stop(TrainerCallback):
@@ -142,12 +111,14 @@ def quark_point(study: Study) -> dict[str, Any]:
     args = QuarkTrainingArguments(
         str(study.folder / "quark"), per_device_train_batch_size=8, max_steps=10**6, **settings
     )
-    trainer, start = QuarkTrainer(MODEL, args, callbacks=[Stop()]), time.process_time()
+    trainer = QuarkTrainer(MODEL, args, callbacks=[Stop()])
+    start = time.process_time()
     trainer.train()
     spent = {"minutes": (time.process_time() - start) / 60, "steps": trainer.state.global_step}
     trainer.save_model()
     # The best control token is the same thing as a prefix at one temperature, and in that form it can be measured.
-    controlled, network = trainer.model, copy.deepcopy(trainer.model.model)
+    controlled = trainer.model
+    network = copy.deepcopy(controlled.model)
     embeddings = controlled.model.get_input_embeddings().weight.data
     network.resize_token_embeddings(controlled.size)
     model = LHTSForCausalLM.from_base(network, myopic_skip=False, start_token_id=controlled.start)
@@ -157,18 +128,19 @@ def quark_point(study: Study) -> dict[str, Any]:
     return {**spent, **study.measure(model)}
 
 
-def print_rows(study: Study, results: dict[str, Any], over: dict[str, Any]) -> None:
+def print_rows(study: Study, results: Json, over: Json) -> None:
     for name, result in {"myopic": study.baseline, **results}.items():
         cells = study.gain(result), study.gain(result, over), result["log_likelihood"]
         print(f"| {name} | {' | '.join(map(show, cells))} | {show(result['repetition_1'], 3)} |")
 
 
-def plot(study: Study, curves: dict[str, list[dict[str, Any]]]) -> None:
+def plot(study: Study, curves: dict[str, list[Json]]) -> None:
     figure = Figure(figsize=(6.5, 3.8), layout="constrained")
     axes = figure.subplots()
     for (name, points), color in zip(curves.items(), ("#d55e00", "#0072b2"), strict=True):
         gains = [study.gain(point) for point in points]
-        values, errors = [gain["value"] for gain in gains], [gain["high"] - gain["value"] for gain in gains]
+        values = [gain["value"] for gain in gains]
+        errors = [gain["high"] - gain["value"] for gain in gains]
         axes.errorbar([point["minutes"] for point in points], values, errors, fmt="o-", color=color, label=name)
         for point, gain in zip(points, gains, strict=True):
             print(f"{name}, {point['minutes']:.1f} min, {point['tokens']} tokens: {show(gain)}")
@@ -180,29 +152,25 @@ def plot(study: Study, curves: dict[str, list[dict[str, Any]]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["curve", "quark", "ablations"])
+    parser.add_argument("what", choices=["curve", "quark"])
     parser.add_argument("prompts", help="A file of held-out texts.")
     parser.add_argument("--samples_per_prompt", type=int, default=4)
     parser.add_argument("--corpus", help="For the curve: the text that the paper's recipe trains on.")
-    parser.add_argument("--steps", type=int, default=10, help="For the ablations.")
     parser.add_argument("--output", type=Path, default=Path("outputs/recipes"))
     options = parser.parse_args()
     if options.what == "curve" and not options.corpus:
         parser.error("the curve needs --corpus")
     reuse_freed_memory()
     study = Study(options.prompts, options.samples_per_prompt, options.output)
+    torch.set_num_threads(1)
     if options.what == "quark":
-        torch.set_num_threads(1)
-        own = study.once("default recipe", partial(default_curve, study))[1]
+        own = study.once("default recipe", partial(default_curve, study))["points"][1]
         return print_rows(study, {"LHTS": own, "Quark": study.once("quark", partial(quark_point, study))}, own)
-    if options.what == "curve":
-        torch.set_num_threads(1)
-        runs = {"default recipe": partial(default_curve, study)}
-        runs["paper's recipe"] = partial(papers_curve, study, options.corpus)
-        plot(study, {name: study.once(name, run) for name, run in runs.items()})
-        return
-    results = {name: study.once(name, partial(ablate, study, name, options.steps)) for name in ABLATIONS}
-    print_rows(study, results, results["default"])
+    runs = {
+        "default recipe": partial(default_curve, study),
+        "paper's recipe": partial(papers_curve, study, options.corpus),
+    }
+    plot(study, {name: study.once(name, run)["points"] for name, run in runs.items()})
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 import json
 import re
+import shlex
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -163,3 +165,33 @@ def test_the_same_entry_point_runs_in_two_processes_under_accelerate(lhts):
     assert sorted(path.name for path in Path("two/checkpoint-2").glob("rng*")) == ["rng_state_0.pth", "rng_state_1.pth"]
     lhts(f"{train} --output_dir one --per_device_train_batch_size 8")
     assert_close(weights("two"), weights("one"), atol=1e-4, rtol=1e-3)
+
+
+def test_training_on_prompts_uses_the_models_own_samples_and_explains_itself(lhts):
+    Path("prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in ("a", "b", "c")))
+    command = f"train --model base --dataset prompts.jsonl --max_new_tokens 6 --logging_steps 1 {QUICK}"
+    printed = lhts(f"{command} --output_dir out --max_steps 3")
+    config = LHTSForCausalLM.from_pretrained("out").config
+    assert (config.card["training"]["sample_source"], config.trained_temperatures) == ("model", [0.5, 1.0])
+    gain = config.card["watched"]["gain"]
+    figure = f"{gain['value']:.2f} ± {gain['high'] - gain['value']:.2f} nats"
+    assert f"step 3/3, gain over myopic temperature {figure}" in printed
+    assert re.search(r"step 2/3, about \d+ s left, loss", printed)
+    assert re.search(f"The model .* myopic temperature.* {figure} at T = 0.5", printed)
+    assert "{" not in printed
+    assert "[long horizon T=0.5]" in lhts("", *shlex.split(re.search(r"lhts (generate .*)", printed)[1]))
+    lhts(f"{command} --output_dir earlier --sample_source myopic")
+    lhts(f"{command} --output_dir earlier --max_steps 3 --resume_from_checkpoint")
+    assert LHTSForCausalLM.from_pretrained("earlier").config.card["training"]["sample_source"] == "myopic"
+
+
+@pytest.mark.parametrize("particles", ["", "--num_particles 4"])
+def test_a_terminal_gets_the_same_text_as_a_stream(lhts, monkeypatch, particles):
+    command = (
+        f"generate --model base --prompt abc --long_horizon_temperature 0.7 --max_new_tokens 12 --seed 1 {particles}"
+    )
+    whole, parts = lhts(command), []
+    monkeypatch.setattr(sys, "stdout", SimpleNamespace(isatty=lambda: True, write=parts.append, flush=lambda: None))
+    main(command.split())
+    assert "".join(parts) == whole
+    assert len(parts) > 12

@@ -427,3 +427,10 @@ def test_collapsing_weights_warn(tmp_path):
     settings = {"estimator": "paper", "temperatures": [0.25], "horizon": 40, "log_weight_clip": 60.0, "max_steps": 1}
     with pytest.warns(UserWarning, match="effective sample size at T = 0.25 has collapsed"):
         tiny.trainer(tmp_path, per_device_train_batch_size=1024, **settings).train()
+
+
+def test_a_first_batch_of_one_hidden_state_leaves_the_lookahead_term_tame(tmp_path):
+    trainer = tiny.trainer(tmp_path, None, parts={"peft_config": tiny.lora()}, max_new_tokens=1, max_steps=5)
+    trainer.train()
+    moved = tiny.logits(trainer.model.eval()) - tiny.logits(LHTSForCausalLM.from_base(tiny.base()))
+    assert moved.abs().max() < 5
