@@ -6,6 +6,7 @@ from types import ModuleType
 _EXTRAS = {
     **dict.fromkeys(("diffusers", "torchmetrics", "PIL"), "diffusion"),
     **dict.fromkeys(("lm_eval", "rouge_score"), "harness"),
+    "math_verify": "math",
     "mauve": "mauve",
 }
 

@@ -1,27 +1,22 @@
 """Scores of short answers, and of the confidence in them."""
 
-import re
 from collections import Counter
 
 import numpy as np
 
 from ..distributions.calibration import calibration_error
 from ..evaluation.intervals import Estimate, from_leave_one_out
-
-
-def _words(text: str) -> list[str]:
-    """As in SQuAD: no case, punctuation or articles."""
-    return [word for word in re.sub(r"[^\w\s]", "", text.lower()).split() if word not in ("a", "an", "the")]
+from ..tasks.texts import words
 
 
 def exact_match(output: str, answers: list[str]) -> float:
-    return float(any(_words(output) == _words(answer) for answer in answers))
+    return float(any(words(output) == words(answer) for answer in answers))
 
 
 def f1(output: str, answers: list[str]) -> float:
-    found = Counter(_words(output))
+    found = Counter(words(output))
     scores = []
-    for wanted in (Counter(_words(answer)) for answer in answers):
+    for wanted in (Counter(words(answer)) for answer in answers):
         scores.append(2 * (found & wanted).total() / max(1, found.total() + wanted.total()))
     return max(scores)
 

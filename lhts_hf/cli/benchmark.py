@@ -1,7 +1,5 @@
 """`lhts evaluate analogy`, and the other benchmarks."""
 
-import hashlib
-import json
 import warnings
 from functools import partial
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..benchmarks.options import AnalogyOptions, BenchmarkOptions, HelmOptions, MauveOptions
 from ..extras import import_extra
 from .parsing import parse_options
-from .reporting import holding_output, recorded_settings, report
+from .reporting import holding_output, progress_path, recorded_settings, report
 
 if TYPE_CHECKING:
     from ..benchmarks.system import System
@@ -53,7 +51,7 @@ def run(name: str, argv: list[str]) -> None:
 def _measure(name: str, module: str, options: BenchmarkOptions, output: Path) -> None:
     import torch
 
-    from ..evaluation.journal import Journal
+    from ..evaluation.journal import Journal, digest
     from ..evaluation.results import new_results, save_results
     from ..lm.base_models import checksums
 
@@ -62,10 +60,10 @@ def _measure(name: str, module: str, options: BenchmarkOptions, output: Path) ->
     system = _load_system(options)
     settings = recorded_settings(options)
     contents = {
-        "items": hashlib.sha256(json.dumps(items).encode()).hexdigest(),
+        "items": digest(items),
         "weights": checksums(system.model, with_adapter=True),
     }
-    journal = Journal(output.with_suffix(".progress.jsonl"), {"benchmark": name, **settings, **contents})
+    journal = Journal(progress_path(output), {"benchmark": name, **settings, **contents})
     with torch.autocast(system.model.device.type, torch.bfloat16, enabled=options.bf16):
         records = journal.map(partial(benchmark.measure, system, options), items, options.batch_size, options.seed)
     results = {**new_results(settings), "benchmark": name, **benchmark.summarise(records, options), "items": records}

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..evaluation.options import EvaluationOptions
 from ..files import Json, write_text
 from ..options import option
-from . import benchmark, diffusion
+from . import benchmark, diffusion, task
 from .parsing import parse, print_help_if_asked, take
 from .reporting import holding_output, report
 from .shared_options import DEFAULT_MODEL, PromptOptions
@@ -87,12 +87,14 @@ def _measure(options: EvaluateOptions, settings: EvaluationOptions, output: Path
 
 
 def run(argv: list[str]) -> None:
+    if argv[:1] == ["task"]:
+        return task.run(argv[1:])
     if argv and argv[0] in benchmark.BENCHMARKS:
         return benchmark.run(argv[0], argv[1:])
     if argv and argv[0] in diffusion.MEASURES:
         return diffusion.evaluate(argv[0], argv[1:])
-    names = [*benchmark.BENCHMARKS, *diffusion.MEASURES]
-    others = f"The paper's benchmarks and diffusion models have their own flags: lhts evaluate {'|'.join(names)} --help"
+    names = ["task", *benchmark.BENCHMARKS, *diffusion.MEASURES]
+    others = f"Your own questions, the paper's benchmarks and diffusion have their own flags: lhts evaluate {'|'.join(names)} --help"
     print_help_if_asked(argv, "evaluate", _DESCRIPTION, [EvaluateOptions, EvaluationOptions], others)
     given = parse(argv, "evaluate", [EvaluateOptions, EvaluationOptions])
     if "results" in given:

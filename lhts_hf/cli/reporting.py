@@ -1,28 +1,42 @@
 """The files and the table that every kind of `lhts evaluate` ends with."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..files import Json, locked, write_text
+from .terminal import escaped
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 
 @contextmanager
-def holding_output(output: Path, overwrite: bool, page_only: bool = False) -> Iterator[None]:
+def holding_files(paths: Sequence[Path], overwrite: bool, inputs: Sequence[str | None] = ()) -> Iterator[None]:
     """Make sure, before the long work, that its results will replace nothing unasked, and keep other runs away."""
+    with locked(paths[0], paths[0].with_name(f".{paths[0].stem}.lhts-lock")):
+        for path in filter(Path.exists, paths):
+            if any(name and Path(name).exists() and path.samefile(name) for name in inputs):
+                raise FileExistsError(f"{path} is this run's input. Choose another --output.")
+            if not overwrite:
+                raise FileExistsError(f"{path} already exists. Choose another --output, or pass --overwrite.")
+        yield
+
+
+def holding_output(
+    output: Path, overwrite: bool, page_only: bool = False, inputs: Sequence[str | None] = ()
+) -> AbstractContextManager[None]:
+    """`holding_files` for a JSON file and its page."""
     page = output.with_suffix(".html")
     if output == page or output.is_dir():
         raise ValueError("--output names the JSON file, such as results.json. The HTML report is written beside it.")
-    with locked(output, output.with_name(f".{output.stem}.lhts-lock")):
-        for path in [page] if page_only else [output, page]:
-            if path.exists() and not overwrite:
-                raise FileExistsError(f"{path} already exists. Choose another --output, or pass --overwrite.")
-        yield
+    return holding_files([page] if page_only else [output, page], overwrite, inputs)
+
+
+def progress_path(output: Path) -> Path:
+    return output.with_suffix(".progress.jsonl")
 
 
 def recorded_settings(options: "DataclassInstance") -> Json:
@@ -31,9 +45,12 @@ def recorded_settings(options: "DataclassInstance") -> Json:
 
 
 def report(results: Json, source: Path, output: Path) -> None:
-    from ..evaluation.report import html_report, terminal_report
+    if results.get("benchmark") == "task":
+        from ..tasks.report import html_report, terminal_report
+    else:
+        from ..evaluation.report import html_report, terminal_report
 
     page = output.with_suffix(".html")
-    print(terminal_report(results))
+    print(escaped(terminal_report(results)))
     write_text(page, html_report(results))
     print(f"Results: {source}\nReport: {page}")

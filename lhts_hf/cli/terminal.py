@@ -10,14 +10,18 @@ if TYPE_CHECKING:
 _INDENT = "    "
 
 
-def _escaped(text: str) -> str:
-    safe = (repr(char)[1:-1] if unicodedata.category(char) == "Cc" and char not in "\n\t" else char for char in text)
-    return "".join(safe).replace("\n", "\n" + _INDENT)
+def escaped(text: str) -> str:
+    """Spell out control characters, so that they cannot drive the terminal."""
+    return "".join(repr(c)[1:-1] if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text)
+
+
+def _indented(text: str) -> str:
+    return escaped(text).replace("\n", "\n" + _INDENT)
 
 
 def printable(text: str) -> str:
     """Indent the text, and spell out control characters so that they cannot drive the terminal."""
-    return _INDENT + _escaped(text)
+    return _INDENT + _indented(text)
 
 
 class TerminalStreamer:
@@ -31,7 +35,7 @@ class TerminalStreamer:
         vars(self.words)["on_finalized_text"] = self._show
 
     def _show(self, text: str, stream_end: bool = False) -> None:
-        print(self.heading + _escaped(text), end="\n\n" if stream_end else "", flush=True)
+        print(self.heading + _indented(text), end="\n\n" if stream_end else "", flush=True)
         self.heading = ""
 
     def put(self, value: "Tensor") -> None:

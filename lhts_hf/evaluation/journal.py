@@ -1,8 +1,10 @@
 """Batches of results on disk as they come, so that an interrupted evaluation goes on where it stopped."""
 
+import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,8 +18,17 @@ FORMAT_VERSION = 1
 _Record = TypeVar("_Record")
 
 
+def batch_seed(seed: int, place: int) -> int:
+    return int(np.random.SeedSequence([seed, place]).generate_state(1)[0])
+
+
+def digest(contents: object) -> str:
+    """A short stand-in for a run's inputs in its identity."""
+    return hashlib.sha256(json.dumps(contents).encode()).hexdigest()
+
+
 class Journal:
-    """A JSON Lines file: what the run is, and then one line for each batch."""
+    """A JSON Lines file: what the run is, and then one line for each batch. A run uses `map` or `recall`, not both."""
 
     def __init__(self, path: Path, identity: Json) -> None:
         self.path = path
@@ -40,23 +51,37 @@ class Journal:
         return batches
 
     def _append(self, entry: object) -> None:
+        if not self._size:
+            self._write({"format_version": FORMAT_VERSION, "identity": self.identity})
+        self._write(entry)
+
+    def _write(self, entry: object) -> None:
         with explaining_write_errors(self.path), self.path.open("ab") as file:
             file.truncate(self._size)
             self._size += file.write(json.dumps(entry).encode() + b"\n")
             file.flush()
             os.fsync(file.fileno())
 
+    @cached_property
+    def _by_key(self) -> dict[str, Json]:
+        return {json.dumps(key): value for key, value in self.batches}
+
+    def recall(self, key: object, compute: Callable[[], Json]) -> Json:
+        """What is stored under `key`. If nothing is, it is computed and stored."""
+        name = json.dumps(key)
+        if name not in self._by_key:
+            self._by_key[name] = compute()
+            self._append([key, self._by_key[name]])
+        return self._by_key[name]
+
     def map(
         self, measure: Callable[..., list[_Record]], items: Sequence[object], batch_size: int, seed: int
     ) -> list[_Record]:
         """One record for each item, from `measure(batch, seed)`. A batch's seed depends only on its place."""
-        if not self._size:
-            self._append({"format_version": FORMAT_VERSION, "identity": self.identity})
         done = sum(map(len, self.batches))
         with tqdm(total=len(items), initial=done, desc="Measuring", unit="item") as progress:
             for begin in range(done, len(items), batch_size):
-                batch_seed = int(np.random.SeedSequence([seed, begin]).generate_state(1)[0])
-                self.batches.append(measure(items[begin : begin + batch_size], batch_seed))
+                self.batches.append(measure(items[begin : begin + batch_size], batch_seed(seed, begin)))
                 self._append(self.batches[-1])
                 progress.update(len(self.batches[-1]))
         return [record for batch in self.batches for record in batch]

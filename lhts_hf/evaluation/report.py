@@ -2,13 +2,13 @@
 
 from base64 import b64encode
 from collections.abc import Sequence
-from importlib.resources import files
 
-from jinja2 import Environment
+from jinja2 import Environment, PackageLoader
 
 from ..files import Json
 from ..hub.card import FIGURES, show
 from .plots import as_png, frontier, heat_map
+from .verdict import verdict
 
 _COLUMNS = {
     "elbo": ("ELBO", 2),
@@ -26,9 +26,10 @@ _COLUMNS = {
 }
 
 
-def _table(target: Json) -> list[list[str]]:
+def _table(target: Json) -> list[Sequence[str]]:
+    """One sampler a column, which keeps it narrow."""
     rows = [[r["name"], *(show(r.get(key), spec[1]) for key, spec in _COLUMNS.items())] for r in target["samplers"]]
-    return [["sampler", *(title for title, _ in _COLUMNS.values())], *rows]
+    return list(zip(["sampler", *(title for title, _ in _COLUMNS.values())], *rows, strict=True))
 
 
 def _setting(model: Json, settings: Json) -> str:
@@ -82,38 +83,42 @@ def _benchmark_heading(results: Json) -> str:
     )
 
 
-def _aligned(table: Sequence[Sequence[str]]) -> list[str]:
+def aligned(table: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return ["  " + "  ".join(map(str.rjust, row, widths)) for row in table]
 
 
 def terminal_report(results: Json) -> str:
     if "benchmark" in results:
-        table = _aligned(_benchmark_table(results))
+        table = aligned(_benchmark_table(results))
         return "\n".join([_benchmark_heading(results), *table, "", "Intervals are 95%, over items."])
     lines = []
     for model in results["models"]:
-        lines += [model["name"], _describe(model, results["settings"]), ""]
+        lines += [model["name"], *verdict(model), "", _describe(model, results["settings"]), ""]
         for target in model["temperatures"]:
-            turned = list(zip(*_table(target), strict=True))  # one sampler a column keeps it narrow
-            lines += [_heading(target), *_aligned(turned), ""]
+            lines += [_heading(target), *aligned(_table(target)), ""]
     lines.append("Intervals are 95%, over prompts. Gain is in nats over the best myopic temperature, paired by prompt.")
     return "\n".join(lines)
 
 
+def render_page(template: str, /, **values: object) -> str:
+    """A template of the package, by its path. Every value is escaped, and the filter `png` embeds a figure."""
+    loader = PackageLoader(__name__.partition(".")[0], "")
+    environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["png"] = lambda figure: f"data:image/png;base64,{b64encode(as_png(figure)).decode()}"
+    return environment.get_template(template).render(values)
+
+
 def html_report(results: Json) -> str:
-    source = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    return (
-        Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-        .from_string(source)
-        .render(
-            **results,
-            benchmark_table=lambda: _benchmark_table(results),
-            benchmark_heading=lambda: _benchmark_heading(results),
-            table=_table,
-            describe=_describe,
-            heading=_heading,
-            frontier=lambda model: b64encode(as_png(frontier(model))).decode(),
-            heat_map=lambda model: b64encode(as_png(heat_map(model))).decode(),
-        )
+    return render_page(
+        "evaluation/report.html",
+        **results,
+        benchmark_table=lambda: _benchmark_table(results),
+        benchmark_heading=lambda: _benchmark_heading(results),
+        table=_table,
+        describe=_describe,
+        heading=_heading,
+        model_verdict=verdict,
+        frontier=frontier,
+        heat_map=heat_map,
     )

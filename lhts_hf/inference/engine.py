@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -18,7 +19,9 @@ from ..lm.prefix import Prompts, Rows, pad_left
 from ..lm.sampling import Choose, IndependentRows
 from ..lm.vocabulary import draw, pick
 from ..model import LHTSForCausalLM
-from .samples import ParticleSampler, Sampler, Samples, Weighted
+from .beams import BeamSearch
+from .samples import BeamSampler, ParticleSampler, Sampler, Samples, Weighted
+from .stopping import StoppingRows, StopRule, stopped_slots
 
 _NOISE_STRIDE = 4099
 _NEVER = -1e4  # the log-probability of a token that is ruled out. It is finite, so that 0 * log 0 is 0.
@@ -39,13 +42,18 @@ class Engine:
     seed: int = 0
     paired: bool = True
     on_progress: Callable[[int], object] = lambda rows: None
+    stop: StopRule | None = None  # ends an output, as the end tokens do
 
-    def sample(self, prompts: Sequence[list[int]], sampler: Sampler | ParticleSampler, copies: int = 1) -> Samples:
+    def sample(
+        self, prompts: Sequence[list[int]], sampler: Sampler | ParticleSampler | BeamSampler, copies: int = 1
+    ) -> Samples:
         """`copies` outputs for each prompt."""
         samples = Samples(end_token_ids=self.end_token_ids)
         repeated = [prompt for prompt in prompts for _ in range(copies)]
         if isinstance(sampler, ParticleSampler):
             self._add_pools(samples, repeated, sampler)
+        elif isinstance(sampler, BeamSampler):
+            self._add_beams(samples, repeated, sampler.num_beams)
         else:
             self._add_rows(samples, repeated, sampler)
         return samples
@@ -97,7 +105,8 @@ class Engine:
         for begin, batch in self._batches(prompts, temperature or 1.0):
             own = myopic[begin : begin + len(batch.input_ids)]
             choose = self._chooser(sampler, own, begin, policies[0].head.weight.device)
-            trace = decode(IndependentRows(choose, self.max_new_tokens, self.end_token_ids), batch, *policies)
+            method = StoppingRows(choose, self.max_new_tokens, self.end_token_ids, stop=self.stop)
+            trace = decode(method, batch, *policies)
             live, tokens, *terms = (table.cpu() for table in trace.tables())
             samples.tokens += [row[kept].tolist() for row, kept in zip(tokens, live, strict=True)]
             samples.rows += (len(policies) * live.sum(1)).tolist()
@@ -135,6 +144,15 @@ class Engine:
 
         return choose
 
+    def _add_beams(self, samples: Samples, prompts: list[list[int]], size: int) -> None:
+        reference = self.model.reference()
+        check_room(reference, 1, size)
+        for _, batch in self._batches(prompts, 1.0, size):
+            beams = decode(BeamSearch(size, self.max_new_tokens, self.end_token_ids, self.stop), batch, reference)
+            samples.tokens += [_unpadded(row) for row in beams.ended.tokens[:, 0].tolist()]
+            samples.log_probs += beams.ended.log_probs[:, 0].tolist()
+            samples.rows += beams.rows_run.tolist()
+
     def _add_pools(self, samples: Samples, prompts: list[list[int]], sampler: ParticleSampler) -> None:
         size = sampler.num_particles
         steered = sampler.steered and self.model.config.kind != "untrained"
@@ -152,6 +170,8 @@ class Engine:
                 sampler.run_on,
             )
             method = DistinctParticles(size, *settings, generator=generator)
+            if self.stop is not None:
+                method.should_stop = partial(stopped_slots, self.stop)
             state = decode(method, batch, *policies)
             pool, winners, log_normalizers = method.result(state)
             samples.tokens += [_unpadded(row) for row in winners.tokens[:, 0].tolist()]

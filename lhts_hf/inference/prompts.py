@@ -40,6 +40,20 @@ def prompts_from_rows(
     return [piece["input_ids"] for piece in pieces]
 
 
+def whole_prompts(
+    model: LHTSForCausalLM, tokenizer: PreTrainedTokenizerBase, rows: Iterable[tuple[str, Row]], new_tokens: int
+) -> list[list[int]]:
+    """A prompt for each row, which comes with its place in the source. One that does not fit is an error."""
+    tokenize = row_tokenizer(model, tokenizer, max_length=_NO_LIMIT, prompt_length=_NO_LIMIT)
+    prompts = []
+    for where, row in rows:
+        ids = next(tokenize(row, where))["input_ids"]
+        remedy = f"The prompt at {where} has {len(ids) - 1} tokens. Shorten it, or lower --max_new_tokens."
+        check_context(len(ids) + new_tokens, model.config.context_length, remedy)
+        prompts.append(ids)
+    return prompts
+
+
 def prompts_from_model(model: LHTSForCausalLM, count: int, length: int, new_tokens: int, seed: int) -> list[list[int]]:
     """The start token and up to `length` tokens from p. A prompt that reaches an end token stops before it."""
     check_context(1 + length + new_tokens, model.config.context_length, "Lower `prompt_length` or `max_new_tokens`.")

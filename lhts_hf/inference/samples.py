@@ -30,6 +30,13 @@ class ParticleSampler:
     run_on: bool = False  # under the stepwise policy, keep every ended output with its share, for a vote
 
 
+@dataclass(frozen=True)
+class BeamSampler:
+    """The best output of beam search on p."""
+
+    num_beams: int
+
+
 class Weighted(NamedTuple):
     tokens: list[int]
     weight: float
