@@ -94,7 +94,7 @@ def run(argv: list[str]) -> None:
     if argv and argv[0] in diffusion.MEASURES:
         return diffusion.evaluate(argv[0], argv[1:])
     names = ["task", *benchmark.BENCHMARKS, *diffusion.MEASURES]
-    others = f"Your own questions, the paper's benchmarks and diffusion have their own flags: lhts evaluate {'|'.join(names)} --help"
+    others = f"Tasks, benchmarks and diffusion have their own flags: lhts evaluate {'|'.join(names)} --help"
     print_help_if_asked(argv, "evaluate", _DESCRIPTION, [EvaluateOptions, EvaluationOptions], others)
     given = parse(argv, "evaluate", [EvaluateOptions, EvaluationOptions])
     if "results" in given:

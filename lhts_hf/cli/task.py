@@ -13,7 +13,6 @@ from .reporting import holding_output, progress_path, report
 from .shared_options import DEFAULT_MODEL, LoadingOptions, ParticleOptions
 
 _DESCRIPTION = (
-    "Example: lhts evaluate task --model HuggingFaceTB/SmolLM2-360M-Instruct --dataset quiz.csv --chat. "
     "Find out which sampler answers your own questions best, and at what cost. A stopped run resumes when it is run "
     "again. docs/tasks.md has the details."
 )

@@ -51,7 +51,7 @@ class Runner:
     def run(self, settings: Sequence[Setting], journal: Journal) -> Run:
         """Pick each sampler's best setting, and report on it. Ties go to the smaller K, then the lower temperature."""
         contested = [s for s in settings if sum(other.sampler == s.sampler for other in settings) > 1]
-        picking, reported = self.task.split(self.options.num_picking if contested else 0)
+        picking, reported = self.task.split(self.options.num_picking if contested else self.options.num_picking or 0)
         first = self._outcomes(contested if picking else settings, picking or reported, journal, bool(picking))
         tried = {setting: first[setting] for setting in contested}
         totals = {setting: sum(outcome.score for outcome in tried.get(setting, [])) for setting in settings}

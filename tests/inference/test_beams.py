@@ -30,7 +30,9 @@ def test_beam_search_on_a_checkpoint_is_that_of_its_base():
     assert trained == stock
 
 
-@pytest.mark.parametrize("sampler", [Sampler(), BeamSampler(3), ParticleSampler(0.7, 3), ParticleSampler(0.7, 3, run_on=True)])
+@pytest.mark.parametrize(
+    "sampler", [Sampler(), BeamSampler(3), ParticleSampler(0.7, 3), ParticleSampler(0.7, 3, run_on=True)]
+)
 def test_a_stop_rule_ends_an_output_at_once(sampler):
     model = LHTSForCausalLM.from_base(tiny.base(vocab_size=12))
     samples = Engine(model, 20, [], stop=lambda tokens: len(tokens) == 3 + tokens[0] % 2).sample(PROMPTS, sampler)

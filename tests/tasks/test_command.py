@@ -19,7 +19,9 @@ STOCK = ["greedy", "myopic", "vote", "likeliest", "beam", "particles", "particle
 
 def write_quiz(count, answer=lambda text: "a", **columns):
     texts = [f"{chr(97 + i % 26)}{chr(65 + i // 26)}{'x' * (i % 4)}" for i in range(count)]
-    Path("quiz.jsonl").write_text("".join(json.dumps({"Question": t, "ANSWER": answer(t), **columns}) + "\n" for t in texts))
+    Path("quiz.jsonl").write_text(
+        "".join(json.dumps({"Question": t, "ANSWER": answer(t), **columns}) + "\n" for t in texts)
+    )
 
 
 def results(timeless=False):
