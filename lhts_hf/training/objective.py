@@ -15,7 +15,7 @@ from ..core.estimators import (
 from ..core.statistics import Reduce, RunningMean
 from ..lm.policy import Policy
 from .batches import Batch, BatchMaker
-from .options import DEFAULT_HORIZON, LHTSOptions
+from .options import LHTSOptions
 
 _SCALE_FLOOR = 0.1
 _WARM_UP_BATCHES = 64  # bounds the memory of the warm-up under heavy gradient accumulation
@@ -29,7 +29,7 @@ class Objective:
         self.batches = batches
         self.warm = False
         bins = len(batches.schedule.centers)
-        horizon = options.horizon or DEFAULT_HORIZON
+        horizon = options.horizon
         width = batches.model.reference().network.get_output_embeddings().weight.shape[1]
         self.estimator: Estimator
         if batches.source == "model":

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from ..options import check_whole, checked_temperatures, option
 
 DEFAULT_RANGE = (0.7, 1.1)
-DEFAULT_HORIZON = 3
-MODEL_HORIZON = 16
+_MODEL_HORIZON = 16
+
+
+class _Unset(int):
+    """A default that can be told from the same number given on purpose."""
 
 
 @dataclass
@@ -16,10 +19,10 @@ class LHTSOptions:
     temperature_range: list[float] | None = option(
         None, "The two ends of a continuous range to train instead. With neither, 0.7 to 1.1."
     )
-    horizon: int | None = option(
-        None,
-        "Tokens that each weight covers, its own included. 1 is myopic temperature. By default "
-        f"{DEFAULT_HORIZON}, and {MODEL_HORIZON} on the model's own samples.",
+    horizon: int = option(
+        _Unset(3),
+        "Tokens that each weight covers, its own included. 1 is myopic temperature. On the model's own samples, the "
+        f"default is {_MODEL_HORIZON} instead.",
     )
     log_weight_clip: float = option(3.0, "Log weights are clipped from above at this. inf turns clipping off.")
     kl_beta: float = option(0.0, "Weight of the KL term, which holds the model near myopic temperature or p.")
@@ -69,8 +72,8 @@ class LHTSOptions:
                 raise ValueError("Give `temperatures` or `temperature_range`, not both.")
             if len(ends) != 2 or ends[0] >= ends[1]:
                 raise ValueError(f"`temperature_range` must be a low and a higher temperature, not {ends}.")
-        if self.horizon is None:
-            self.horizon = MODEL_HORIZON if self.sample_source == "model" else DEFAULT_HORIZON
+        if isinstance(self.horizon, _Unset):
+            self.horizon = _MODEL_HORIZON if self.sample_source == "model" else int(self.horizon)
         least = {"horizon": 1, "max_length": 2, "max_new_tokens": 1, "prompt_length": 0, "lookahead_rank": 0}
         for name, bound in {**least, "chunk_size": 1, "neutral_repeats": 0}.items():
             check_whole(name, getattr(self, name), bound)
