@@ -7,16 +7,21 @@ _EXTRAS = {
     **dict.fromkeys(("diffusers", "torchmetrics", "PIL"), "diffusion"),
     **dict.fromkeys(("lm_eval", "rouge_score"), "harness"),
     "math_verify": "math",
+    **dict.fromkeys(("fastapi", "starlette", "pydantic", "pydantic_core", "uvicorn"), "serve"),
+    "gradio": "playground",
     "mauve": "mauve",
 }
 
 
-def import_extra(module: str) -> ModuleType:
-    """Import one of our modules, and name the extra to install if a library is missing."""
+def import_extra(module: str, extra: str | None = None) -> ModuleType:
+    """Import one of our modules, and name the extra to install if a library is missing.
+
+    That is `extra` if the module has one of its own, which brings other extras' libraries with it.
+    """
     try:
         return import_module(f".{module}", __package__)
     except ModuleNotFoundError as error:
-        if (extra := _EXTRAS.get(str(error.name).split(".")[0])) is None:
+        if (library := str(error.name).split(".")[0]) not in _EXTRAS:
             raise
-        remedy = f'In a clone of lhts_hf, run: pip install ".[{extra}]"'
+        remedy = f'In a clone of lhts_hf, run: pip install ".[{extra or _EXTRAS[library]}]"'
         raise ModuleNotFoundError(f"{error.name} is missing. {remedy}", name=error.name) from error

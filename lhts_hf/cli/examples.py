@@ -16,6 +16,7 @@ EXAMPLES = {
     "evaluate images": "--model outputs/ddpm --dataset images --num_inference_steps 50",
     "train": f"{_CHAT} --dataset chats.jsonl --long_horizon_temperature 0.5 --output outputs/mine",
     "train diffusion": "--dataset images --long_horizon_temperature 0.99 --output outputs/ddpm",
+    "harness": f"{_CHAT} {_PARTICLES} --tasks gsm8k --limit 20",
     "serve": f"{_CHAT} {_PARTICLES} --port 8000",
     "export": "--model outputs/mine --long_horizon_temperature 0.5 --output outputs/folded",
     "publish": "--model outputs/mine --repo_id NAMESPACE/NAME --dry_run",

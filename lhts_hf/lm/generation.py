@@ -16,7 +16,7 @@ from transformers import (
 
 from .configuration import LHTSConfig
 from .constraints import RefusingRowState, is_stateless
-from .generation_options import Options, check_options, check_particle_options, warn_about_training
+from .generation_options import Options, check_options, check_particle_options, is_harness_call, warn_about_training
 from .merging import merged_weights
 from .network import Network
 from .particle_generation import ParticleCall, check_room
@@ -125,6 +125,12 @@ class LHTSGenerationMixin(GenerationMixin):
         own.update({k: v for k, v in zip((*OWN_OPTIONS, "temperature"), named, strict=True) if v is not None})
         options = {**vars(self.generation_config), **own}
         check_options(options, own)
+        limit = self.config.context_length
+        if is_harness_call(stopping_criteria):
+            limit = limit and limit + 1  # it fills the context, which fits, as the last token is never read
+            if options.get("num_particles") is not None:  # its tasks ask for greedy decoding unless told otherwise
+                kwargs["do_sample"] = True
+                options.update(do_sample=True, temperature=options.get("temperature") or 1.0)
 
         input_ids, mask = self._prompt(inputs, kwargs, options)
         rows = add_start_tokens(input_ids, mask, self.config.start_token_id)
@@ -133,7 +139,7 @@ class LHTSGenerationMixin(GenerationMixin):
         myopic = as_temperatures(1.0 if given is None else given, "temperature", len(mask), allow_zero=True)
         num_particles = options.get("num_particles")
         shift = rows.shift if num_particles is None else 0  # particles add the prefix's column themselves
-        changed = _length_options(options, own.get("max_length") is not None, rows, self.config.context_length, shift)
+        changed = _length_options(options, own.get("max_length") is not None, rows, limit, shift)
         changed["temperature"] = 1.0
         cached_slots(kwargs.get("cache"), temperatures)
         copies = options.get("num_return_sequences") or 1

@@ -1,6 +1,7 @@
 """Which options of `generate` work with a temperature prefix and with particles."""
 
 import warnings
+from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
@@ -62,6 +63,11 @@ def _in_use(options: Options, off_values: Options) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
+def is_harness_call(stopping_criteria: Iterable[object] | None) -> bool:
+    """Whether lm-evaluation-harness is the caller, as its stopping criteria show."""
+    return any(type(criterion).__module__.startswith("lm_eval.") for criterion in stopping_criteria or ())
+
+
 def check_options(options: Options, own: Options) -> None:
     """`own` are those of the `options` that the call itself gave."""
     if options.get("num_particles") is None and (unused := _in_use(own, {"length_policy": None, "neutral_repeats": 0})):
@@ -91,17 +97,22 @@ def check_particle_options(options: Options, myopic_temperatures: Tensor) -> Non
         )
 
 
-def warn_about_training(config: LHTSConfig, temperatures: Tensor) -> None:
-    """Say when plain sampling at these temperatures is not what the model was trained for."""
+def training_remark(config: LHTSConfig, temperatures: Tensor) -> str | None:
+    """What to say if plain sampling at these temperatures is not what the model was trained for."""
     tempered = temperatures if config.kind == "full" else temperatures[temperatures != 1]
     if len(tempered) == 0:
-        return
+        return None
     if config.trained_temperatures is None:
         effect = "acts only as ordinary, myopic temperature" if config.myopic_skip else "has no effect"
         message = f"This model is untrained, so `long_horizon_temperature` {effect}. Train it"
     else:
         low, high = config.trained_temperatures
         if tempered.min() > low - 1e-6 and tempered.max() < high + 1e-6:
-            return
+            return None
         message = f"`long_horizon_temperature` is outside the trained range, {low:g} to {high:g}. Stay within it"
-    warnings.warn(f"{message}, or pass `num_particles` to correct toward the true target.", stacklevel=4)
+    return f"{message}, or pass `num_particles` to correct toward the true target."
+
+
+def warn_about_training(config: LHTSConfig, temperatures: Tensor) -> None:
+    if remark := training_remark(config, temperatures):
+        warnings.warn(remark, stacklevel=4)

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -213,6 +214,14 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
         cache = kwargs.pop("past_key_values", cache)
         width = input_ids.shape[-1]
         temperatures = self.resolve_temperatures(long_horizon_temperature, len(input_ids)).to(input_ids.device)
+        is_bare = all(part is None for part in (attention_mask, position_ids, cache, labels, return_dict, *kwargs))
+        only_scores = is_bare and isinstance(logits_to_keep, int) and not (logits_to_keep or torch.is_grad_enabled())
+        if (
+            only_scores
+            and width == self.config.context_length
+            and (input_ids[:, 0] != self.config.start_token_id).any()
+        ):
+            return self._score_full_context(input_ids, temperatures)
         input_ids, mask, added = self._place_slots(input_ids, attention_mask, position_ids, cache, temperatures)
         check_context(int(mask.sum(1).max()), self.config.context_length, "Shorten the input.")
         shift = input_ids.shape[1] - width
@@ -235,6 +244,17 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
             parts["loss"] = self.loss_function(output.logits, labels, output["logits"].shape[-1], **loss_options)
         output = CausalLMOutputWithPast(**parts)
         return output.to_tuple() if return_dict is False else output
+
+    def _score_full_context(self, input_ids: Tensor, temperatures: Tensor) -> CausalLMOutputWithPast:
+        """Logits for rows that leave the prefix no position, as lm-evaluation-harness sends them, in two passes."""
+        warnings.warn(
+            "These rows fill the context, and the temperature prefix needs a position, so the last token's logits do "
+            f"not see the first token. Rows of up to {input_ids.shape[1] - 1} tokens avoid that, and a second pass.",
+            stacklevel=2,
+        )
+        earlier = self.forward(input_ids[:, :-1], long_horizon_temperature=temperatures).logits
+        last = self.forward(input_ids[:, 1:], long_horizon_temperature=temperatures, logits_to_keep=1).logits
+        return CausalLMOutputWithPast(logits=torch.cat([earlier, last], 1))
 
     def _place_slots(
         self,

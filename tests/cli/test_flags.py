@@ -14,7 +14,6 @@ from lhts_hf.cli.train import TrainOptions
 from lhts_hf.training.arguments import LHTSTrainingArguments
 
 TRAIN = [TrainOptions, LHTSTrainingArguments]
-NOT_YET = {"serve", "playground", "evaluate task"}
 
 
 def help_of(command, capsys):
@@ -24,7 +23,7 @@ def help_of(command, capsys):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize("command", sorted(set(EXAMPLES) - NOT_YET))
+@pytest.mark.parametrize("command", EXAMPLES)
 def test_help_opens_with_an_example_whose_flags_it_lists(command, capsys):
     example, rest = help_of(command, capsys).split("\n", 1)
     assert example.startswith(f"example: lhts {command} --")

@@ -1,0 +1,110 @@
+"""`lhts serve`."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..extras import import_extra
+from ..options import check_whole, one_temperature, option
+from .parsing import parse_options
+from .shared_options import DEFAULT_MODEL, ParticleOptions
+
+if TYPE_CHECKING:
+    from ..serve.scheduler import Limits, Scheduler
+    from ..serve.settings import Settings
+
+_KEY_VARIABLE = "LHTS_API_KEY"
+
+
+@dataclass
+class HostingOptions(ParticleOptions):
+    """What the server and the playground share."""
+
+    model: str = option(DEFAULT_MODEL, "An LHTS checkpoint or a stock causal LM: a Hub id or a folder.")
+    long_horizon_temperature: float | None = option(None, "By default the checkpoint's, else 1.")
+    temperature: float = option(1.0, "Ordinary, myopic temperature on top. 0 is greedy.")
+    num_particles: int | None = option(None, "Sample the target itself, with this many particles. 0 for none.")
+    max_new_tokens: int = option(512, "The longest reply, unless a request says otherwise.")
+    dtype: str | None = option(
+        None,
+        "The precision of the weights. By default float32 on a CPU, else the model's own.",
+        choices=("auto", "float32", "bfloat16", "float16"),
+    )
+    host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 lets other machines in.")
+    port: int = option(8000, "0 takes any free one.")
+
+    def __post_init__(self) -> None:
+        if self.long_horizon_temperature is not None:
+            one_temperature("long_horizon_temperature", self.long_horizon_temperature)
+        if not 0 <= self.temperature <= 2:
+            raise ValueError(f"`temperature` must be from 0 to 2, not {self.temperature}.")
+        if not 0 <= self.port < 2**16:
+            raise ValueError(f"`port` must be from 0 to 65535, not {self.port}.")
+        if not self.host:
+            raise ValueError("--host is empty. Give 127.0.0.1 for this machine, or 0.0.0.0 to let others in.")
+        check_whole("num_particles", self.num_particles, 0)
+        check_whole("max_new_tokens", self.max_new_tokens, 1)
+
+    def load(self, limits: "Limits") -> "tuple[Scheduler, Settings]":
+        """The model's scheduler, and the default settings: those of the flags, else of the checkpoint."""
+        from ..serve.scheduler import Scheduler
+        from ..serve.settings import Settings
+        from .machine import load_for_inference
+
+        model, tokenizer = load_for_inference(self.model, self.dtype)
+        if tokenizer is None:
+            raise ValueError(f"{self.model} has no tokenizer. Save one into that folder with `save_pretrained`.")
+        for name in ("num_particles", "length_policy", "neutral_repeats"):
+            if getattr(self, name) is None:
+                setattr(self, name, getattr(model.generation_config, name, None))
+        if (self.num_particles or 0) > limits.max_rows:
+            raise ValueError(f"--num_particles is over the limit of {limits.max_rows} rows for a request. Lower it.")
+        temperature = round(float(model.resolve_temperatures(self.long_horizon_temperature, 1)), 6)
+        particles = self.particle_options(model.config)
+        settings = Settings(self.max_new_tokens, temperature, self.temperature, self.num_particles or 0, **particles)
+        return Scheduler(model, tokenizer, limits), settings
+
+
+@dataclass
+class ServeOptions(HostingOptions):
+    """Serve one model through OpenAI's chat and completions API. The sampling flags are defaults for requests."""
+
+    api_key: str | None = option(None, f"Require this key. {_KEY_VARIABLE} sets it too, unseen by other users.")
+    served_model_name: str | None = option(None, "The `model` that clients ask for. By default --model as given.")
+    max_length: int | None = option(
+        None, "Limit on a prompt and its reply, in tokens. By default the context, to 8,192."
+    )
+    max_rows: int = option(64, "Limit on a request's prompts times n times particles, and on the rows of a batch.")
+    max_queue: int = option(64, "Limit on the requests that wait. Further ones get status 429.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, least in (("max_length", 2), ("max_rows", 1), ("max_queue", 1)):
+            check_whole(name, getattr(self, name), least)
+        if self.api_key is None:
+            self.api_key = os.environ.get(_KEY_VARIABLE)
+        if self.api_key is not None and (not self.api_key or self.api_key != self.api_key.strip()):
+            raise ValueError(f"The API key is empty, or has spaces around it. Correct --api_key or {_KEY_VARIABLE}.")
+
+
+def run(argv: list[str]) -> None:
+    options = parse_options(argv, "serve", ServeOptions)
+    api = import_extra("serve.api")
+    import torch
+
+    from ..lm.generation_options import warn_about_training
+    from ..serve.listening import address, is_local, listen, web_server
+    from ..serve.scheduler import Limits
+
+    with listen(options.host, options.port) as listener:
+        url = address(listener)
+        if options.api_key is None and not is_local(url):
+            warnings.warn(f"Anyone who can reach {url} can use this model. Set {_KEY_VARIABLE}.", stacklevel=1)
+        scheduler, defaults = options.load(Limits(options.max_length, options.max_rows, options.max_queue))
+        if not defaults.num_particles:
+            warn_about_training(scheduler.model.config, torch.tensor([defaults.long_horizon_temperature]))
+        name = options.served_model_name or options.model
+        with scheduler:
+            print(f"Serving {name} at {url}/v1", flush=True)
+            web_server(api.Api(scheduler, name, defaults).app(), listener, options.api_key, log=True).run([listener])

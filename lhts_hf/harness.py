@@ -1,0 +1,63 @@
+"""Importing this gives lm-evaluation-harness the model type `lhts`. See docs/serving.md."""
+
+import copy
+import warnings
+from typing import Any
+
+from lm_eval.api.registry import register_model
+from lm_eval.models.huggingface import HFLM
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from .lm.configuration import LHTSConfig
+from .lm.generation import OWN_OPTIONS
+from .lm.generation_options import warn_about_training
+from .lm.length import choose_length_policy
+from .lm.particle_generation import check_repeats
+from .model import LHTSForCausalLM
+from .options import check_whole, one_temperature
+
+
+@register_model("lhts")
+class HarnessModel(HFLM):
+    """The harness's `hf` model, for a checkpoint or a stock model, by name or loaded.
+
+    It also takes `long_horizon_temperature`, `num_particles`, `length_policy` and `neutral_repeats` for `generate`.
+    """
+
+    def __init__(self, pretrained: str | PreTrainedModel, **kwargs: Any) -> None:
+        settings = {name: value for name in OWN_OPTIONS if (value := kwargs.pop(name, None)) is not None}
+        one_temperature("long_horizon_temperature", settings.get("long_horizon_temperature", 1))
+        check_whole("num_particles", settings.get("num_particles"), 1)
+        check_whole("neutral_repeats", settings.get("neutral_repeats"), 0)
+        super().__init__(pretrained, **kwargs)
+        is_wrapped = self.model.config.model_type == LHTSConfig.model_type
+        # The copy shares the weights, and keeps these settings out of a model that the caller goes on using.
+        model = copy.copy(self.model) if is_wrapped else LHTSForCausalLM.from_base(self.model)
+        model.generation_config = copy.deepcopy(model.generation_config)
+        vars(model.generation_config).update(settings)
+        policy = choose_length_policy(model.config, settings.get("length_policy"))
+        check_repeats(policy, settings.get("neutral_repeats", 0))
+        self._model = model
+
+    @property
+    def max_length(self) -> int:
+        """The harness's own limit, with a position left for the temperature prefix."""
+        context = self.model.config.context_length
+        return super().max_length if context is None else min(super().max_length, context - 1)
+
+    def _create_model(self, pretrained: str, **kwargs: Any) -> None:
+        if self.config.model_type != LHTSConfig.model_type:
+            kwargs["use_safetensors"] = True  # as a checkpoint does for itself
+        super()._create_model(pretrained, **kwargs)
+
+    def _model_call(self, *args: Any, **kwargs: Any) -> Tensor:
+        if getattr(self.model.generation_config, "num_particles", None):
+            warnings.warn(
+                "Particles act only where a task generates text. This task scores given text, so it measures the "
+                "model without them, which for an untrained model is ordinary temperature.",
+                stacklevel=1,
+            )
+        else:
+            warn_about_training(self.model.config, self.model.resolve_temperatures(None, 1))
+        return super()._model_call(*args, **kwargs)

@@ -1,0 +1,82 @@
+"""The socket, who may call it, and the web server."""
+
+import ipaddress
+import secrets
+import socket
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+import uvicorn
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+
+class ApiError(Exception):
+    """A refusal, with its HTTP status."""
+
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kinds = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+        kind = kinds.get(status, "invalid_request_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    def response(self) -> JSONResponse:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
+        return JSONResponse(self.body, self.status, headers)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Take the port. Doing so before the model loads shows at once if it is in use."""
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise OSError(f"Cannot listen on {host}, port {port}: {error.strerror}. Change --host or --port.") from None
+
+
+def address(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def is_local(url: str) -> bool:
+    """Whether a URL names this machine's loopback interface."""
+    try:
+        host = urlsplit(url).hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+@dataclass
+class Guarded:
+    """An app behind its API key. With none, one that is `local` turns away other sites' pages in the user's browser."""
+
+    app: ASGIApp
+    local: bool
+    api_key: str | None
+
+    def _refusal(self, headers: Headers) -> ApiError | None:
+        if self.api_key is not None:
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not secrets.compare_digest(key.encode("latin-1"), self.api_key.encode()):
+                return ApiError(
+                    401, "Send this server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key"
+                )
+        elif self.local:
+            host = f"//{headers.get('host', 'localhost')}"
+            if not is_local(host) or not is_local(headers.get("origin", host)):
+                return ApiError(403, "This server answers only under localhost. Other names and sites need an API key.")
+        return None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self._refusal(Headers(scope=scope)) if scope["type"] == "http" else None
+        await (self.app if refusal is None else refusal.response())(scope, receive, send)
+
+
+def web_server(app: ASGIApp, listener: socket.socket, api_key: str | None = None, log: bool = False) -> uvicorn.Server:
+    """A server for `app`. `run([listener])` starts it."""
+    guarded = Guarded(app, is_local(address(listener)), api_key)
+    level = "info" if log else "warning"
+    return uvicorn.Server(uvicorn.Config(guarded, ws="none", log_level=level, timeout_graceful_shutdown=3))
