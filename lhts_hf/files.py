@@ -31,6 +31,16 @@ def explaining_write_errors(target: Path) -> Iterator[None]:
         ) from error
 
 
+def _follow_umask(folder: Path) -> None:
+    """Give weights the mode of any new file. safetensors writes them through a private temporary file."""
+    for path in folder.rglob("*.safetensors"):
+        sample = path.with_suffix(".mode")
+        sample.touch()  # reading the umask itself would change it for other threads
+        with suppress(PermissionError):  # some file systems have no modes
+            shutil.copymode(sample, path)
+        sample.unlink()
+
+
 @contextmanager
 def writing_into(folder: Path, last: Collection[str] = ()) -> Iterator[Path]:
     """Yield an empty folder, and move its entries into `folder` once all are written, those named in `last` last.
@@ -41,6 +51,7 @@ def writing_into(folder: Path, last: Collection[str] = ()) -> Iterator[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=folder) as scratch:
             yield Path(scratch)
+            _follow_umask(Path(scratch))
             for path in sorted(Path(scratch).iterdir(), key=lambda path: path.name in last):
                 target = folder / path.name
                 if path.is_dir() and target.is_symlink():

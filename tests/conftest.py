@@ -26,9 +26,11 @@ def _isolated():
 
 @pytest.fixture
 def base_folder(tmp_path):
-    """A tiny stock GPT-2 on disk, with its tokenizer."""
+    """A tiny stock GPT-2 on disk, with a tokenizer whose chats begin with the start token."""
     import tiny
 
     tiny.base().save_pretrained(tmp_path / "base")
-    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{{ bos_token }}" + tokenizer.chat_template
+    tokenizer.save_pretrained(tmp_path / "base")
     return str(tmp_path / "base")

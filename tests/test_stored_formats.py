@@ -66,3 +66,14 @@ def test_version_1_diffusion_checkpoint_resumes_and_its_results_report(tmp_path)
     assert_close(trainer.pipeline.unet.conv_out.bias, torch.tensor(EXPECTED["diffusion"]), atol=1e-4, rtol=1e-4)
     results = load_results(folder / "elbo.json")
     assert f"{results['bits_per_dim']:.3f} ±" in html_report(results)
+
+
+def test_version_2_checkpoint_with_no_start_token_and_skipped_layers():
+    folder = V1.with_name("v2")
+    model, expected = (
+        LHTSForCausalLM.from_pretrained(folder / "adapter"),
+        json.loads((folder / "expected.json").read_bytes()),
+    )
+    assert (model.config.start_token_id, model.config.empty_prompt) == (None, [3])
+    assert_close(tiny.logits(model), torch.tensor(expected["adapter"]), atol=1e-4, rtol=1e-4)
+    assert_close(tiny.logits(model, temperature=1), torch.tensor(expected["reference"]), atol=1e-4, rtol=1e-4)

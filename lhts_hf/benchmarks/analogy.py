@@ -22,7 +22,8 @@ def load_items(options: AnalogyOptions) -> list[Item]:
 def measure(system: System, options: AnalogyOptions, items: list[Item], seed: int) -> list[Json]:
     """For each question: the answers at each temperature, and the choice that is likeliest under p as a whole."""
     settings = [t for t in options.temperatures for _ in range(options.samples_per_question if t else 1)]
-    endings = [[system.encode(f" {quoted(pair)}", 0)[1:] for pair in item.question.choices] for item in items]
+    added = len(system.model.config.start_tokens)
+    endings = [[system.encode(f" {quoted(pair)}", 0)[added:] for pair in item.question.choices] for item in items]
     room = [max(_NEW_TOKENS, *map(len, choices)) for choices in endings]
     prompts = [system.encode(item.prompt, size) for item, size in zip(items, room, strict=True)]
     repeated = [prompt for prompt in prompts for _ in settings]

@@ -59,7 +59,7 @@ def measure(system: System, options: MauveOptions, items: list[str], seed: int) 
     cut = options.prompt_length
     _featurizer(options.featurizer, device)  # a wrong name should fail before the sampling
     texts = system.tokenizer(items, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
-    prompts = [[system.model.config.start_token_id, *ids[:cut]] for ids in texts for _ in options.temperatures]
+    prompts = [[*system.model.config.start_tokens, *ids[:cut]] for ids in texts for _ in options.temperatures]
     outputs = iter(system.generate(prompts, options.temperatures * len(items), options.max_new_tokens, [], seed))
     records = []
     for ids in texts:

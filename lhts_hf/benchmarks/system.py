@@ -32,7 +32,7 @@ class System:
         check_context(new_tokens + 2, limit, "Lower `max_new_tokens`.")
         room = len(ids) if limit is None else limit - new_tokens - 1
         self.shortened += len(ids) > room
-        return [self.model.config.start_token_id, *ids[max(0, len(ids) - room) :]]
+        return [*self.model.config.start_tokens, *ids[max(0, len(ids) - room) :]] or self.model.config.empty_prompt
 
     def decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True))

@@ -17,6 +17,9 @@ class ExportOptions:
     dtype: str | None = option(
         None, "The precision of a folded model. By default float32.", choices=("float32", "bfloat16", "float16")
     )
+    target: str = option(
+        "transformers", "The program that will load a folded model.", choices=("transformers", "llama.cpp")
+    )
 
 
 def run(argv: list[str]) -> None:
@@ -27,10 +30,12 @@ def run(argv: list[str]) -> None:
         checked_temperatures("long_horizon_temperature", options.long_horizon_temperature)
     elif options.dtype:
         raise ValueError("--dtype applies only to a folded model. Add --long_horizon_temperature, or remove it.")
+    elif options.target != "transformers":
+        raise ValueError(f"{options.target} runs a model at one fixed T. Add --long_horizon_temperature.")
     folder = Path(options.output_dir)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} already exists. Give a new or empty folder as --output_dir.")
     from ..release.export import export
 
-    export(options.model, folder, options.long_horizon_temperature, options.dtype)
+    export(options.model, folder, options.long_horizon_temperature, options.dtype, options.target)
     print(f"Exported to {folder}")

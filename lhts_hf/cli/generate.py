@@ -46,7 +46,7 @@ def _samplers(model: "LHTSForCausalLM", options: GenerateOptions) -> "dict[str, 
     """Under each label, the model to call and its options for `generate`."""
     shared = {name: getattr(options, name) for name in ("max_new_tokens", "num_return_sequences", "top_k", "top_p")}
     shared = {name: value for name, value in shared.items() if value is not None}
-    shared["pad_token_id"] = [*model.end_token_ids, model.config.start_token_id][0]
+    shared["pad_token_id"] = [*model.end_token_ids, *model.config.empty_prompt][0]
     particles = options.particle_options(model.config) if options.num_particles else {}
     samplers = {}
     for temperature in options.long_horizon_temperature or [round(float(model.resolve_temperatures(None, 1)), 6)]:
@@ -56,7 +56,10 @@ def _samplers(model: "LHTSForCausalLM", options: GenerateOptions) -> "dict[str, 
         both = {"long_horizon_temperature": temperature, "temperature": options.temperature}
         samplers[label] = model, {**shared, **both, **particles, "num_particles": options.num_particles}
         if options.compare_myopic:  # at T = 1 an adapter model is p
-            base = type(model).from_base(model.reference().network) if model.config.kind == "full" else model
+            base = model
+            if model.config.kind == "full":
+                base = type(model).from_base(model.reference().network, start_token_id=model.config.empty_prompt[0])
+                base.config.start_token_id = model.config.start_token_id
             both = {"long_horizon_temperature": 1.0, "temperature": temperature * options.temperature}
             samplers[f"myopic T={both['temperature']:g}"] = base, {**shared, **both}
     return samplers
@@ -84,7 +87,8 @@ def run(argv: list[str]) -> None:
     if sys.stdout.isatty() and len(prompts) == copies == 1:
         ids, mask, _ = pad_left(prompts, model.config.start_token_id)
         for label, (sampler, settings) in samplers.items():
-            sampler.generate(ids, attention_mask=mask, streamer=TerminalStreamer(tokenizer, label), **settings)
+            streamer = TerminalStreamer(tokenizer, label, len(model.config.start_tokens))
+            sampler.generate(ids, attention_mask=mask, streamer=streamer, **settings)
         return
     with tqdm(total=len(prompts) * len(samplers), desc="Generating", leave=False, disable=None) as progress:
         for begin in range(0, len(prompts), options.batch_size):
@@ -97,5 +101,7 @@ def run(argv: list[str]) -> None:
             for index, prompt in enumerate(part):
                 for label, tokens in outputs.items():
                     for row in tokens[index * copies : (index + 1) * copies].tolist():
-                        text = str(tokenizer.decode(prompt[1:] + row, skip_special_tokens=True))
+                        text = str(
+                            tokenizer.decode(prompt[len(model.config.start_tokens) :] + row, skip_special_tokens=True)
+                        )
                         progress.write(f"[{label}]\n{printable(text)}\n")

@@ -63,6 +63,10 @@ def training_defaults(given: Flags) -> Flags:
 def load_for_inference(name: str, dtype: str | None) -> tuple[LHTSForCausalLM, PreTrainedTokenizerBase | None]:
     """A checkpoint or a stock model on the best device, and its tokenizer."""
     device = prepare_device(best_device())
-    model = load_model(name, dtype=dtype or ("float32" if device.type == "cpu" else "auto"))
-    torch.nn.Module.to(model, device)
+    dtype = dtype or ("float32" if device.type == "cpu" else "auto")
+    if device.type == "cuda":  # what the first GPU cannot hold goes to the next, and then to the CPU's memory
+        model = load_model(name, dtype=dtype, device_map="sequential")
+    else:
+        model = load_model(name, dtype=dtype)
+        torch.nn.Module.to(model, device)
     return model, own_tokenizer(model)

@@ -27,9 +27,10 @@ def printable(text: str) -> str:
 class TerminalStreamer:
     """A streamer for `generate` that prints a labelled prompt and its output as `printable` would, as it comes."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", label: str) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", label: str, start_tokens: int = 1) -> None:
         from transformers import TextStreamer
 
+        self.start_tokens = start_tokens  # how many of the prompt's tokens the user did not write
         self.heading = f"[{label}]\n{_INDENT}"
         self.words = TextStreamer(tokenizer, skip_special_tokens=True)  # it waits for whole words and characters
         vars(self.words)["on_finalized_text"] = self._show
@@ -39,7 +40,7 @@ class TerminalStreamer:
         self.heading = ""
 
     def put(self, value: "Tensor") -> None:
-        self.words.put(value[:, 1:] if value.ndim == 2 else value)  # the prompt comes first, after its start token
+        self.words.put(value[:, self.start_tokens :] if value.ndim == 2 else value)  # the prompt comes first
 
     def end(self) -> None:
         self.words.end()

@@ -32,8 +32,13 @@ class TrainOptions(LoadingOptions):
     eval_dataset: list[str] | None = option(None, "Data for eval_loss.")
     eval_split: str | None = option(None, "The split of --eval_dataset, or else of --dataset, for eval_loss.")
     lora_rank: int = option(8, "0 trains all weights.")
+    lora_target_modules: list[str] | None = option(
+        None, "The layers that get LoRA, such as q_proj v_proj. By default every linear layer that can."
+    )
     myopic_skip: bool = option(True, "Divide the logits by T. false is the paper's model.")
-    start_token_id: int | None = option(None, "The token whose slot the prefix takes. By default BOS, else EOS.")
+    start_token_id: int | None = option(
+        None, "The token whose slot the prefix takes. By default BOS, else EOS, unless the chat template has none."
+    )
     ref_model: str | None = option(None, "The reference p, if it is not --model. Needs --lora_rank 0.")
     elbo_steps: int | None = option(
         None, "Measure the gain over myopic temperature every so many steps. By default three times; 0 for never."
@@ -41,6 +46,8 @@ class TrainOptions(LoadingOptions):
 
     def __post_init__(self) -> None:
         check_whole("lora_rank", self.lora_rank, 0)
+        if self.lora_target_modules and not self.lora_rank:
+            raise ValueError("--lora_target_modules needs LoRA, and --lora_rank 0 trains all weights. Remove one.")
         check_whole("elbo_steps", self.elbo_steps, 0)
 
 
@@ -93,16 +100,21 @@ def _load_model(
     model = load_model(options.model, dtype=dtype, **({} if is_checkpoint(options.model) else wrapping))
     config = model.config
     started = config.kind != "untrained"
-    fixed = {"myopic_skip": config.myopic_skip, "start_token_id": config.start_token_id}
+    fixed: Flags = {"myopic_skip": config.myopic_skip, "start_token_id": config.start_token_id}
     if started:
         fixed["lora_rank"] = config.adapter["r"] if config.adapter else 0
+        fixed["lora_target_modules"] = config.adapter and config.adapter["target_modules"]
+    targets = sorted(set(options.lora_target_modules or ["all-linear"]))
+    given = {**vars(options), "lora_target_modules": "all-linear" if targets == ["all-linear"] else targets}
     for name in asked_for & set(fixed):
-        if getattr(options, name) != fixed[name]:
+        if given[name] != fixed[name]:
             raise ValueError(f"{options.model} was made with --{name} {fixed[name]}. Remove that flag.")
     if started or not options.lora_rank:
         return model, None
     # The update is scaled by 1 - T, about a quarter, so alpha is four times the usual.
-    return model, LoraConfig(r=options.lora_rank, lora_alpha=4 * options.lora_rank, target_modules="all-linear")
+    return model, LoraConfig(
+        r=options.lora_rank, lora_alpha=4 * options.lora_rank, target_modules=given["lora_target_modules"]
+    )
 
 
 def _watch(trainer: "LHTSTrainer", prompts: "Prepared | None", every_steps: int | None) -> None:

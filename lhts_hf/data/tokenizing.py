@@ -62,10 +62,11 @@ class RowTokenizer:
     """Makes rows that begin with the start token and hold at most `max_length` tokens.
 
     With `prompt_length` set, only prompts are made, and a row that has no prompt gives that many of its first tokens.
+    With no start token a row's own first token is never trained, and `empty_prompt` stands in for a missing prompt.
     """
 
     tokenizer: "PreTrainedTokenizerBase | None"
-    start_token_id: int
+    start_token_id: int | None
     end_token_ids: list[int]
     vocabulary_size: int
     max_length: int
@@ -73,6 +74,7 @@ class RowTokenizer:
     # Ready-made `input_ids` that are not split are kept whole, and are an error if longer than `strict_limit`.
     strict_limit: int | None = None
     split_input_ids: bool = True
+    empty_prompt: list[int] = field(default_factory=list)
     _logged: list[str] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def __call__(self, row: Row, where: str = "The data") -> Iterator[dict[str, Any]]:
@@ -101,11 +103,26 @@ class RowTokenizer:
         else:
             pieces = self._pairs(prompt, completion)
         for ids, labels, outcome in pieces:
+            lead = self._lead(row, labels)
+            ids = lead + ids
+            labels = [IGNORED, *labels[1 - len(lead) :]]
             if self.prompt_length is None and all(label == IGNORED for label in labels):
                 if outcome == CONTINUED:
                     continue
                 outcome = SKIPPED
-            yield {"input_ids": [self.start_token_id, *ids], "labels": [IGNORED, *labels], "outcome": outcome, **extra}
+            yield {"input_ids": ids, "labels": labels, "outcome": outcome, **extra}
+
+    @property
+    def _added(self) -> int:
+        """How many positions the start token takes."""
+        return int(self.start_token_id is not None)
+
+    def _lead(self, row: Row, labels: list[int]) -> list[int]:
+        """The token to put before a piece of `row`, if any."""
+        if self.start_token_id is not None:
+            return [self.start_token_id]
+        has_prompt = bool(labels) and (labels[0] == IGNORED or "text" in row or "input_ids" in row)
+        return [] if has_prompt else self.empty_prompt
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer()(text, add_special_tokens=False, verbose=False)["input_ids"])
@@ -132,7 +149,13 @@ class RowTokenizer:
         completion = whole[split : end + 1]
         if completion and completion[-1] not in self.end_token_ids:
             completion += self.end_token_ids[:1]
-        return whole[begin:split], completion
+        return self._own_opening(row, whole) + whole[begin:split], completion
+
+    def _own_opening(self, row: Row, ids: list[int]) -> list[int]:
+        """A BOS that the tokenizer puts before plain text, though its chat template has none."""
+        bos = [self._tokenizer().bos_token_id]
+        is_missing = self.start_token_id is None and not is_chat(row) and ids[:1] != bos
+        return bos if is_missing and self._tokenizer().encode("")[:1] == bos else []
 
     def _texts(self, row: Row, where: str, report: Report) -> tuple[str, str, str]:
         """The row's text up to its completion, up to where an end token would be its last, and as a whole."""
@@ -190,20 +213,22 @@ class RowTokenizer:
         return ids[begin:], labels[begin:]
 
     def _prompts(self, row: Row, prompt: list[int], completion: list[int]) -> Iterator[Piece]:
-        if not prompt and ("text" in row or "input_ids" in row):
+        if "text" in row or (not prompt and "input_ids" in row):
             if completion and completion[-1] in self.end_token_ids:
                 completion = completion[:-1]
-            prompt = completion[: self.prompt_length]
-        kept = prompt[max(0, len(prompt) + 1 - self.max_length) :]
+            prompt = prompt + completion[: self.prompt_length]
+        kept = prompt[max(0, len(prompt) + self._added - self.max_length) :]
         yield kept, [IGNORED] * len(kept), WHOLE if len(kept) == len(prompt) else CUT_PROMPT
 
     def _windows(self, row: Row, ids: list[int]) -> Iterator[Piece]:
         labels = ids
-        size = self.max_length - 1
+        size = self.max_length - self._added
         if "input_ids" in row:
             labels = self._given_ids(row)[1]
             if not self.split_input_ids:
-                check_context(len(ids) + 1, self.strict_limit, "Set `max_length` to split long rows into windows.")
+                check_context(
+                    len(ids) + self._added, self.strict_limit, "Set `max_length` to split long rows into windows."
+                )
                 size = max(size, len(ids))
         yield ids[:size], labels[:size], WHOLE if len(ids) <= size else SPLIT
         for begin in range(size, len(ids), size):

@@ -64,7 +64,7 @@ class Comparison:
             "horizon": self.config.horizon,
             "length_policy": "exact" if self.config.length_policy == "exact" else "neutral",
             "num_prompts": len(self.prompts),
-            "prompts": self._texts(prompt[1:] for prompt in self.prompts[:_SHOWN_PROMPTS]),
+            "prompts": self._texts(prompt[len(self.config.start_tokens) :] for prompt in self.prompts[:_SHOWN_PROMPTS]),
             "temperatures": temperatures,
             "myopic_sweep": [point(Sampler(None, t), myopic_temperature=t) for t in sweep],
             "top_p_sweep": [point(Sampler(top_p=p), top_p=p) for p in top_p],

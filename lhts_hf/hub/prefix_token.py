@@ -1,4 +1,4 @@
-"""A tokenizer that begins every text with the prefix token of a folded model."""
+"""A tokenizer that begins every prompt with the prefix token of a folded model."""
 
 import copy
 import json
@@ -7,16 +7,20 @@ from collections.abc import Sequence
 from tokenizers import AddedToken, processors
 from transformers import PreTrainedTokenizerBase
 
+from ..lm.start_token import sample_chat
+
 PREFIX_TOKEN = "<|lhts_prefix|>"
 
 
-def _template_with_prefix(template: str, prefix: str, start: str, bos: str | None) -> str:
-    """The prefix takes the place of a leading start token, and otherwise goes in front, as in the LHTS model."""
+def _template_with_prefix(template: str, prefix: str, start: str, bos: str | None, replaces: bool) -> str:
+    """The prefix takes the place of a leading `start`. Without one it goes in front, unless it only `replaces`."""
     literal = json.dumps(start, ensure_ascii=False)
+    refusal = json.dumps(f"This export takes only chats that begin with {start}", ensure_ascii=False)
+    otherwise = f"raise_exception({refusal})" if replaces else "lhts_text"
     return (
         f"{{% set bos_token = {json.dumps(bos or '', ensure_ascii=False)} %}}"
         f"{{% set lhts_text %}}{template.removesuffix(chr(10))}{{% endset %}}"  # Jinja drops one last line break
-        f"{prefix}{{{{ lhts_text[{literal} | length:] if lhts_text.startswith({literal}) else lhts_text }}}}"
+        f"{prefix}{{{{ lhts_text[{literal} | length:] if lhts_text.startswith({literal}) else {otherwise} }}}}"
     )
 
 
@@ -25,8 +29,16 @@ def with_prefix_token(
     start_token_id: int,
     prefix_token_id: int,
     names: Sequence[str] = (PREFIX_TOKEN,),
+    *,
+    on_encode: bool = True,
+    replaces: bool = False,
 ) -> PreTrainedTokenizerBase:
-    """A copy with the new tokens `names`. The last has `prefix_token_id`, and is the one that it inserts."""
+    """A copy with the new tokens `names`. The last has `prefix_token_id`, and is the one that it inserts.
+
+    Args:
+        on_encode: have `encode` insert it. The chat template always does.
+        replaces: the prefix may only take the place of `start_token_id`, and never go in front of another token.
+    """
     prefix = names[-1]
     first_id = prefix_token_id + 1 - len(names)
     if not tokenizer.is_fast or len(tokenizer) > first_id or prefix in tokenizer.get_vocab():
@@ -39,13 +51,19 @@ def with_prefix_token(
     unused = [f"<|lhts_unused_{index}|>" for index in range(len(tokenizer), first_id)]  # a padded vocabulary
     result.add_tokens([AddedToken(token, special=True, normalized=False) for token in (*unused, *names)])
     result.bos_token = prefix
+    lead = f"{prefix} " if on_encode else ""
     result.backend_tokenizer.post_processor = processors.TemplateProcessing(
-        single=f"{prefix} $A", pair=f"{prefix} $A $B", special_tokens=[(prefix, prefix_token_id)]
+        single=f"{lead}$A", pair=f"{lead}$A $B", special_tokens=[(prefix, prefix_token_id)]
     )
     templates = tokenizer.chat_template
-    tokens = (prefix, str(start or prefix), tokenizer.bos_token)
+    tokens = (prefix, str(start or prefix), tokenizer.bos_token, replaces)
     if isinstance(templates, dict):
         result.chat_template = {name: _template_with_prefix(text, *tokens) for name, text in templates.items()}
     elif templates:
         result.chat_template = _template_with_prefix(templates, *tokens)
+    if replaces and sample_chat(result) != [prefix_token_id, *sample_chat(tokenizer)[1:]]:
+        raise ValueError(
+            f"Cannot give this tokenizer a prefix token: its chats begin with {start!r}, and what follows would be "
+            "split in another way without that. Export the model without a temperature."
+        )
     return result

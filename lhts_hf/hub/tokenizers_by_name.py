@@ -1,23 +1,11 @@
 """Finding a model's own tokenizer, and telling it from another."""
 
-from contextlib import suppress
-from typing import Any, cast
+from typing import cast
 
-from transformers import AutoTokenizer
 from transformers import PreTrainedTokenizerBase as Tokenizer
-from transformers.utils import cached_file
 
-from ..lm.base_models import access_options, explaining_damage
+from ..lm.base_models import access_options, find_tokenizer
 from ..lm.checkpoints import LHTSPreTrainedModel
-
-
-def find_tokenizer(*sources: tuple[str | None, str | None], **kwargs: Any) -> Tokenizer | None:
-    """The tokenizer of the first (name, revision) that has one, or None."""
-    for name, revision in sources:
-        with explaining_damage(name or ""), suppress(OSError):
-            if name and cached_file(name, "tokenizer_config.json", revision=revision, **kwargs):
-                return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False, **kwargs)
-    return None
 
 
 def own_tokenizer(model: LHTSPreTrainedModel) -> Tokenizer | None:

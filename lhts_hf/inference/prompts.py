@@ -19,7 +19,10 @@ _NO_LIMIT = 2**31
 def row_tokenizer(model: LHTSForCausalLM, tokenizer: PreTrainedTokenizerBase | None, **kwargs: Any) -> RowTokenizer:
     """A `RowTokenizer` for this model's start token, end tokens and vocabulary."""
     size = model.get_input_embeddings().weight.shape[0]
-    return RowTokenizer(tokenizer, model.config.start_token_id, model.end_token_ids, size, **kwargs)
+    config = model.config
+    return RowTokenizer(
+        tokenizer, config.start_token_id, model.end_token_ids, size, empty_prompt=config.empty_prompt, **kwargs
+    )
 
 
 def prompts_from_rows(
@@ -55,9 +58,9 @@ def whole_prompts(
 
 
 def prompts_from_model(model: LHTSForCausalLM, count: int, length: int, new_tokens: int, seed: int) -> list[list[int]]:
-    """The start token and up to `length` tokens from p. A prompt that reaches an end token stops before it."""
+    """The empty prompt and up to `length` tokens from p. A prompt that reaches an end token stops before it."""
     check_context(1 + length + new_tokens, model.config.context_length, "Lower `prompt_length` or `max_new_tokens`.")
-    start = [model.config.start_token_id]
+    start = model.config.empty_prompt
     if length == 0:
         return [start] * count
     samples = Engine(model, length, model.end_token_ids, seed=seed + 1).sample([start], Sampler(), count)

@@ -10,25 +10,30 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from accelerate.utils import has_offloaded_params
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners import lora
 from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as _DEFAULT_TARGETS
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .conditioning import conditioned, current
 from .network import Network
+from .placement import execution_device
 
+Settings = dict[str, Any]  # `config.adapter`
+SKIPPED = "skipped_layers"  # a key of it: the targeted layers that cannot carry a scale for each row
+
+_SELECTING = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
+_BITSANDBYTES_LAYERS = ("Linear4bit", "Linear8bitLt")
 # The options that leave the base weights alone and keep the update a plain product of two matrices.
 _SUPPORTED = (
     "r",
     "lora_alpha",
     "lora_dropout",
     "use_rslora",
-    "target_modules",
-    "exclude_modules",
-    "layers_to_transform",
-    "layers_pattern",
+    *_SELECTING,
     "rank_pattern",
     "alpha_pattern",
     "init_lora_weights",
@@ -48,15 +53,15 @@ class ScaledLoraLinear(lora.Linear):
         call = current.call
         if call is None or self.disable_adapters:
             return self.base_layer(x, *args, **kwargs)
-        if call.merged is not None:
+        if call.merged is not None and type(self.base_layer) in (nn.Linear, Conv1D):
             return nn.functional.linear(x, call.merged[self], self.bias)
         result = self.base_layer(x, *args, **kwargs)
         down = self.lora_A["default"].get_parameter("weight")
         up = self.lora_B["default"].get_parameter("weight")
         dropped = self.lora_dropout["default"](x) if self.training else x
-        low = nn.functional.linear(self._cast_for(dropped, down), down)
+        low = nn.functional.linear(self._cast_for(dropped.to(down.device), down), down)
         scale = (call.strength.to(low.device) * self.scaling["default"]).to(low.dtype)
-        low = (low.view(len(scale), -1) * scale[:, None]).view_as(low)  # some models flatten rows and columns
+        low = (low.reshape(len(scale), -1) * scale[:, None]).view_as(low)  # some models flatten rows and columns
         return result + nn.functional.linear(low, up).to(result.dtype)
 
     @staticmethod
@@ -67,7 +72,7 @@ class ScaledLoraLinear(lora.Linear):
         raise ValueError("An LHTS adapter is scaled by 1 - T on every call, so peft cannot merge it. Keep it unmerged.")
 
 
-def adapter_settings(peft_config: object) -> dict[str, Any]:
+def adapter_settings(peft_config: object) -> Settings:
     """The part of a peft config that a checkpoint stores. Refuses what would make adapter-off differ from p."""
     if type(peft_config) is not LoraConfig:
         raise ValueError(f"`peft_config` must be a peft LoraConfig, not {type(peft_config).__name__}.")
@@ -85,26 +90,47 @@ def adapter_settings(peft_config: object) -> dict[str, Any]:
     return json.loads(json.dumps({name: given[name] for name in _SUPPORTED}, default=sorted))
 
 
-def inject_adapter(network: Network, settings: dict[str, Any]) -> None:
-    """Add float32 LoRA weights to `network` and freeze the rest of it."""
-    transposed = any(isinstance(module, Conv1D) for module in network.modules())
-    config = LoraConfig(**copy.deepcopy(settings), fan_in_fan_out=transposed)
+def targeted_layers(network: Network, settings: Settings) -> list[str]:
+    """The names of the linear layers that `settings` ask for.
+
+    peft would read the same settings as covering fused experts and routers too, which are not layers.
+    """
+    targets = settings["target_modules"] or _DEFAULT_TARGETS.get(network.config.model_type, "all-linear")
+    takes_all = isinstance(targets, str) and targets.lower() == "all-linear"
+    options = {name: settings[name] for name in _SELECTING if name in settings}
+    config = LoraConfig(**{**options, "target_modules": ".*" if takes_all else targets})
     ends = (network.get_input_embeddings(), network.get_output_embeddings())
+    names = []
     for name, module in network.named_modules():
-        is_linear = isinstance(module, nn.Linear | Conv1D) and module not in ends
-        if config.target_modules and not is_linear and check_target_module_exists(config, name):
+        if not check_target_module_exists(config, name):
+            continue
+        if isinstance(module, nn.Linear | Conv1D) and module not in ends:
+            names.append(name)
+        elif not takes_all:
             raise ValueError(
                 f"LoRA on `{name}` is not supported. Give `target_modules` only linear layers inside the blocks, "
                 'or "all-linear".'
             )
-    inject_adapter_in_model(config, network)
+    return names
+
+
+def inject_adapter(network: Network, settings: Settings) -> None:
+    """Add float32 LoRA weights to `network` and freeze the rest of it."""
+    names = [name for name in targeted_layers(network, settings) if name not in settings.get(SKIPPED, ())]
+    options = {name: value for name, value in settings.items() if name not in (*_SELECTING, SKIPPED)}
+    transposed = any(isinstance(module, Conv1D) for module in network.modules())
+    inject_adapter_in_model(
+        LoraConfig(**copy.deepcopy(options), target_modules=names, fan_in_fan_out=transposed), network
+    )
     for module in network.modules():
         if isinstance(module, lora.LoraLayer):
-            if type(module) is not lora.Linear:
+            if type(module) is not lora.Linear and type(module).__name__ not in _BITSANDBYTES_LAYERS:
                 raise ValueError(f"LoRA on {type(module).__name__} layers is not supported. Target plain linear ones.")
-            module.__class__ = ScaledLoraLinear
-            module.lora_A.float()
-            module.lora_B.float()
+            module.__class__ = ScaledLoraLinear  # type: ignore[assignment]
+            for factor in (module.lora_A, module.lora_B):
+                factor.float()
+                if has_offloaded_params(module.base_layer):  # peft has put it on no device, with the base weight
+                    factor.to_empty(device=execution_device(module.base_layer))
 
 
 class _Recompute:

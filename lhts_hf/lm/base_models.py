@@ -9,11 +9,20 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
+from accelerate.utils import align_module_device, has_offloaded_params
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.quantizers import AutoQuantizationConfig
+from transformers.utils import cached_file
 from transformers.utils.hub import resolve_revision
 
 from .configuration import LHTSConfig
@@ -39,8 +48,12 @@ def is_adapter_weight(name: str) -> bool:
 
 def base_weights(network: nn.Module) -> dict[str, Tensor]:
     """The state dict without any adapter, under the stock model's names."""
-    weights = network.state_dict().items()
-    return {key.replace(".base_layer.", "."): value for key, value in weights if not is_adapter_weight(key)}
+    weights = network.state_dict()
+    for name, module in network.named_modules():
+        if name.endswith(".base_layer"):  # if it is offloaded, transformers cannot find it by its stock name
+            with align_module_device(module, "cpu" if has_offloaded_params(module) else None):
+                weights |= module.state_dict(prefix=f"{name}.")
+    return {key.replace(".base_layer.", "."): value for key, value in weights.items() if not is_adapter_weight(key)}
 
 
 def checksums(network: nn.Module, with_adapter: bool = False) -> list[str]:
@@ -120,6 +133,15 @@ def load_causal_lm(name: str, **kwargs: Any) -> tuple[Network, str, str | None]:
     return model, name, getattr(revision, "resolved", revision)
 
 
+def find_tokenizer(*sources: tuple[str | None, str | None], **kwargs: Any) -> PreTrainedTokenizerBase | None:
+    """The tokenizer of the first (name, revision) that has one, or None."""
+    for name, revision in sources:
+        with explaining_damage(name or ""), suppress(OSError):
+            if name and cached_file(name, "tokenizer_config.json", revision=revision, **kwargs):
+                return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False, **kwargs)
+    return None
+
+
 def as_plain_model(model: Any) -> Network:
     """A loaded model as a plain causal LM. A peft model gives a merged copy, so that p includes its adapter."""
     model = getattr(model, "_orig_mod", model)  # undo torch.compile
@@ -142,6 +164,25 @@ def as_plain_model(model: Any) -> Network:
     return cast(Network, model)
 
 
+def check_reloadable(network: Network) -> None:
+    """Refuse the text half of a larger model, such as Emu3's, which transformers cannot build from its own config."""
+    config_class = type(network.config)
+    if config_class.__module__.startswith("transformers.models.") and config_class not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(
+            f"A checkpoint of {type(network).__name__} could not be loaded again, because AutoModelForCausalLM does "
+            f"not know {config_class.__name__}. It can generate, but cannot be trained or saved."
+        )
+
+
+def _quantization(config: LHTSConfig) -> Origin:
+    """The loading options that quantize p as it was when it was wrapped."""
+    settings = getattr(config.text_config, "quantization_config", None)
+    if settings is None:
+        return {}
+    settings = AutoQuantizationConfig.from_dict(settings if isinstance(settings, dict) else settings.to_dict())
+    return {"quantization_config": settings, "dtype": config.text_config.dtype}
+
+
 def load_base(config: LHTSConfig, origin: Origin, ref_model: ModelOrName | None = None, /, **kwargs: Any) -> Network:
     """The p of a checkpoint: `ref_model` if given, else the named model, else the copy saved beside it."""
     if ref_model is not None and not isinstance(ref_model, str | os.PathLike):
@@ -149,6 +190,9 @@ def load_base(config: LHTSConfig, origin: Origin, ref_model: ModelOrName | None 
         check_is_base(model, config, "`ref_model`")
         return model
     kwargs.update(access_options(origin))
+    if quantization := _quantization(config):
+        kwargs = quantization | kwargs
+        kwargs.pop("config", None)  # it would say that the stored weights are quantized already
     if ref_model is not None:
         name = os.fspath(ref_model)
     elif config.base_model_name_or_path is not None:
@@ -187,7 +231,7 @@ def pin_base(config: LHTSConfig, network: Network, origin: Origin) -> None:
         return
     try:
         named, name, revision = load_causal_lm(
-            name, revision=revision, trust_remote_code=False, **access_options(origin)
+            name, revision=revision, trust_remote_code=False, **access_options(origin), **_quantization(config)
         )
     except (OSError, ValueError, RuntimeError):
         note_copied_base(config, name)

@@ -19,15 +19,18 @@ from .base_models import (
     Origin,
     access_options,
     base_weights,
+    check_reloadable,
     damaged,
     explaining_damage,
     is_adapter_weight,
     load_base,
 )
-from .configuration import LHTSConfig
+from .configuration import FORMAT_VERSION, LHTSConfig
 from .generation import OWN_OPTIONS
 from .network import Network
+from .placement import DeviceMap, inner_device_map
 from .policy import Policy
+from .probes import examine
 from .temperatures import as_temperatures
 
 _AUTO_MAP = {"AutoConfig": "configuration.LHTSConfig", "AutoModelForCausalLM": "modeling.LHTSForCausalLM"}
@@ -60,6 +63,12 @@ def read_config(name: str | os.PathLike[str], **kwargs: Any) -> dict[str, Any]:
     """What any model's config.json holds. Empty if it has none."""
     with explaining_damage(name):
         return {**PreTrainedConfig.get_config_dict(name, **kwargs)[0]}
+
+
+def _reference_placement(device_map: DeviceMap, offload_folder: str | None) -> Origin:
+    """Loading options that place a full finetune's p as its q is placed, without overwriting q's offloaded weights."""
+    folder = offload_folder and os.path.join(offload_folder, REFERENCE_FOLDER)
+    return {"device_map": inner_device_map(device_map, "language_model"), "offload_folder": folder}
 
 
 class LHTSPreTrainedModel(PreTrainedModel):
@@ -116,8 +125,11 @@ class LHTSPreTrainedModel(PreTrainedModel):
             raise damaged(name, f"its weights do not match its config, at {wrong[:3]}")
         vars(model.generation_config).update(defaults)
         model.origin = {"name": os.path.abspath(name) if os.path.isdir(name) else name, **access}
+        if config.kind == "full" and hasattr(model, "hf_device_map"):
+            model.origin["placement"] = _reference_placement(model.hf_device_map, kwargs.get("offload_folder"))
+        examine(model.language_model)
         if ref_model is not None and config.kind == "full":
-            model.set_reference(load_base(config, model.origin, ref_model))
+            model.set_reference(load_base(config, model.origin, ref_model, **model.origin.get("placement", {})))
         return (model, report) if wants_report else model
 
     @classmethod
@@ -151,6 +163,7 @@ class LHTSPreTrainedModel(PreTrainedModel):
             raise ValueError("`save_pretrained(push_to_hub=True)` is not supported. Call `model.push_to_hub`.")
         if not is_main_process:
             return
+        check_reloadable(self.language_model)
         state_dict = dict(self.state_dict() if state_dict is None else state_dict)
         folder = Path(save_directory)
         folder.mkdir(parents=True, exist_ok=True)
@@ -162,5 +175,6 @@ class LHTSPreTrainedModel(PreTrainedModel):
             kwargs = {"save_original_format": False}  # one file, under the names that `_from_adapter` loads
         # Not left to `register_for_auto_class`, which would copy the file of a subclass, such as FSDP's.
         self.config.auto_map = dict(_AUTO_MAP)
+        self.config.format_version = FORMAT_VERSION
         _copy_code(folder)
         super().save_pretrained(folder, state_dict=state_dict, **kwargs)

@@ -11,7 +11,7 @@ from transformers import initialization as init
 
 
 class TemperaturePrefix(nn.Module):
-    """Adds (1 - T) * v to the start token's embedding."""
+    """Adds (1 - T) * v to the first token's embedding."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -70,12 +70,12 @@ class Lookahead(nn.Module):
         self.gain.fill_(0.2 / output_weight.float().var(0).mean().sqrt())
 
     def forward(self, hidden: Tensor, strength: Tensor) -> Tensor:
-        with torch.autocast(hidden.device.type, enabled=False):
-            state = hidden.float()
+        with torch.autocast(self.down.device.type, enabled=False):
+            state = hidden.to(self.down.device, torch.float32)
             unit: Tensor | int = 1
             if self.linear:
-                direction = self.mean * self.inverse_std**2
-                unit = (state @ direction / (self.mean @ direction).clamp(min=1e-6))[..., None]
+                direction = self.mean * self.inverse_std.float() ** 2
+                unit = (state @ direction / (self.mean.float() @ direction).clamp(min=1e-6))[..., None]
             standardised = (state - unit * self.mean) * self.inverse_std
             low_rank = standardised @ self.down.float().T @ self.up.float().T
             change = self.gain * (low_rank + unit * self.constant) + 4 * self.sharpening * state

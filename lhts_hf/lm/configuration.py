@@ -2,24 +2,29 @@
 
 from typing import Any, ClassVar, Literal
 
-from transformers import AutoConfig, PreTrainedConfig
+import transformers
+from transformers.utils.versions import require_version
 
 from .versions import check_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+# This is the first of a checkpoint's own files to run, and pip has checked nothing for it.
+require_version("transformers>=5.25.1", "LHTS models run on transformers 5.25.1 to 5.27. Install one of those.")
 
 
-class LHTSConfig(PreTrainedConfig):
+class LHTSConfig(transformers.PreTrainedConfig):
     """See docs/checkpoints.md for the meaning of each field."""
 
     model_type = "lhts"
-    sub_configs: ClassVar[dict[str, type]] = {"text_config": AutoConfig}
+    sub_configs: ClassVar[dict[str, type]] = {"text_config": transformers.AutoConfig}
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache"]
     has_no_defaults_at_init = True
 
     format_version: int = FORMAT_VERSION
     text_config: Any = None
-    start_token_id: int = 0
+    start_token_id: int | None = 0
+    empty_prompt_token_id: int = 0
     myopic_skip: bool = True
     base_model_name_or_path: str | None = None
     base_model_revision: str | None = None
@@ -37,7 +42,7 @@ class LHTSConfig(PreTrainedConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         check_version(self.format_version, FORMAT_VERSION, "This checkpoint")
         if isinstance(self.text_config, dict):
-            self.text_config = AutoConfig.for_model(**self.text_config)
+            self.text_config = transformers.AutoConfig.for_model(**self.text_config)
         # The parent hands this setting down to `text_config`, which may belong to a live model.
         kwargs.setdefault("attn_implementation", getattr(self.text_config, "_attn_implementation", None))
         kwargs.setdefault("experts_implementation", getattr(self.text_config, "_experts_implementation", None))
@@ -49,6 +54,16 @@ class LHTSConfig(PreTrainedConfig):
         if self.adapter is not None:
             return "adapter"
         return "full" if self.base_finetuned else "untrained"
+
+    @property
+    def start_tokens(self) -> list[int]:
+        """What is put before every prompt: the start token, or nothing if the prefix sits on the prompt's first."""
+        return [] if self.start_token_id is None else [self.start_token_id]
+
+    @property
+    def empty_prompt(self) -> list[int]:
+        """The one token that the model continues when it is given no text."""
+        return self.start_tokens or [self.empty_prompt_token_id]
 
     @property
     def context_length(self) -> int | None:

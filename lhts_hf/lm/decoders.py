@@ -3,7 +3,7 @@
 Bookkeeping stays on the CPU, so that a step never waits for the device.
 """
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from transformers import Cache
 
 from .caches import is_plain, roomy_layers, seat_children
-from .network import mask_if_padded
+from .network import mask_if_padded, traits_of
 from .policy import Policy
 from .prefix import Prompts, positions_of
 
@@ -69,25 +69,26 @@ class BatchDecoder:
     def __init__(self, policy: Policy, prompts: Prompts) -> None:
         self.policy = policy
         self.batch, self.seats = distinct_prompts(prompts)  # `seats` says where in `batch` each row is
-        self.cache = encode_opening(policy, self.batch)
+        self.use_cache = traits_of(policy.network).caches
+        self.cache = encode_opening(policy, self.batch) if self.use_cache else None
         known = 0 if self.cache is None else self.cache.get_seq_length()
         self._feed(self.batch.input_ids.shape[1] - known, is_first=True)
 
     def _feed(self, count: int, is_first: bool = False) -> None:
         """Run the last `count` columns. The network prepares its own inputs, as it does for `generate`."""
-        inputs = self.policy.network.prepare_inputs_for_generation(
-            self.batch.input_ids,
-            next_sequence_length=count,
-            cache=self.cache,
-            attention_mask=mask_if_padded(self.batch.attention_mask),
-            use_cache=True,
-            is_first_iteration=is_first,
-        )
+        inputs: dict[str, Any] = {
+            "input_ids": self.batch.input_ids,
+            "attention_mask": mask_if_padded(self.batch.attention_mask),
+            "use_cache": self.use_cache,
+        }
+        if self.use_cache:
+            step = {"next_sequence_length": count, "cache": self.cache, "is_first_iteration": is_first}
+            inputs = self.policy.network.prepare_inputs_for_generation(**inputs, **step)
         inputs.pop("logits_to_keep", None)
         inputs["position_ids"] = positions_of(self.batch.attention_mask)[:, -inputs["input_ids"].shape[1] :]
         inputs["temperatures"] = self.batch.temperatures
         output = self.policy.body(**{name: self.policy.place(value) for name, value in inputs.items()})
-        self.cache = output.get("cache")
+        self.cache = output.get("cache") if self.use_cache else None
         hidden = output["last_hidden_state"][:, -1]
         self.hidden = hidden[self.seats.to(hidden.device, non_blocking=True)]
 
@@ -112,6 +113,33 @@ class BatchDecoder:
         input_ids = torch.cat([self.batch.input_ids, tokens[order, None]], 1)
         self.batch = Prompts(input_ids, pad(self.batch.attention_mask, (0, 1), value=1), self.batch.temperatures)
         self._feed(input_ids.shape[1] if self.cache is None else 1)
+
+
+class UnpaddedDecoder:
+    """A `BatchDecoder` for each length of prompt, for a network that predicts differently after padding."""
+
+    def __init__(self, policy: Policy, prompts: Prompts) -> None:
+        self.groups = prompts.attention_mask.sum(1)  # each row's decoder, named by the length of its prompt
+        self.decoders = {}
+        for length in self.groups.unique().tolist():
+            input_ids, mask, temperatures = prompts.take(self.groups == length)
+            input_ids = input_ids[mask == 1].view(-1, length)
+            self.decoders[length] = BatchDecoder(policy, Prompts(input_ids, torch.ones_like(input_ids), temperatures))
+        self._gather()
+
+    def _gather(self) -> None:
+        hidden = torch.cat([decoder.hidden for decoder in self.decoders.values()])
+        self.hidden = hidden[self.groups.argsort(stable=True).argsort().to(hidden.device, non_blocking=True)]
+
+    def advance(self, parents: Tensor, tokens: Tensor) -> None:
+        before = self.groups
+        self.groups = before[parents]
+        self.decoders = {length: self.decoders[length] for length in self.groups.unique().tolist()}
+        for length, decoder in self.decoders.items():
+            own = self.groups == length
+            places = (before == length).cumsum(0) - 1
+            decoder.advance(places[parents[own]], tokens[own])
+        self._gather()
 
 
 class TreeDecoder:

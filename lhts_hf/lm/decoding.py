@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from .decoders import BatchDecoder, Decoder, TreeDecoder
-from .network import evaluation_mode
+from .decoders import BatchDecoder, Decoder, TreeDecoder, UnpaddedDecoder
+from .network import evaluation_mode, traits_of
 from .policy import Policy
 from .prefix import Prompts
 
@@ -61,7 +61,7 @@ class Predictor:
     def _decoder(self, policy: Policy, prompts: Prompts) -> Decoder:
         if self.tree:
             return TreeDecoder(policy, prompts.input_ids[0, prompts.attention_mask[0] == 1], prompts.temperatures)
-        return BatchDecoder(policy, prompts)
+        return (BatchDecoder if traits_of(policy.network).pads else UnpaddedDecoder)(policy, prompts)
 
     def predict(self) -> Prediction:
         hidden = self.decoders[0].hidden

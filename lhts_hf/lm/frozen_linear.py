@@ -14,7 +14,8 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn,
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)  # an offloaded weight is on "meta"
+    return torch.get_autocast_dtype(device.type) if is_on else None
 
 
 class FrozenLinear(TorchFunctionMode):

@@ -18,14 +18,16 @@ from .configuration import LHTSConfig
 from .constraints import RefusingRowState, is_stateless
 from .generation_options import Options, check_options, check_particle_options, is_harness_call, warn_about_training
 from .merging import merged_weights
-from .network import Network
+from .network import Network, traits_of
 from .particle_generation import ParticleCall, check_room
 from .policy import Policy
 from .prefix import Rows, add_start_tokens, cached_slots, check_context, check_position_ids, mark_cache
+from .probes import check_inputs
 from .processors import LHTSLogitsProcessor, StreamerWithoutPrefix, WithoutPrefix
 from .temperatures import Temperature, as_temperatures
 
 _DEFAULT_NEW_TOKENS = 20  # as in transformers
+_UNCACHED_INPUTS = ("attention_mask", "position_ids", "use_cache", "output_hidden_states", "output_attentions")
 OWN_OPTIONS = ("long_horizon_temperature", "num_particles", "length_policy", "neutral_repeats")
 
 
@@ -147,6 +149,9 @@ class LHTSGenerationMixin(GenerationMixin):
         processors = list(logits_processor or [])
 
         if num_particles is None:
+            check_inputs(self.language_model, rows.attention_mask, kwargs.get("cache") is not None)
+            if not traits_of(self.language_model).caches:
+                changed["use_cache"] = False
             warn_about_training(self.config, temperatures)
             policy.merged = merged_weights(self.language_model, temperatures)
             kwargs.update(attention_mask=rows.attention_mask, _temperatures=temperatures)
@@ -196,13 +201,13 @@ class LHTSGenerationMixin(GenerationMixin):
             raise ValueError("Give the prompt once: as the first argument or as `input_ids`.")
         input_ids = inputs if input_ids is None else input_ids
         if input_ids is None:
-            input_ids = torch.tensor([[self.config.start_token_id]])
+            input_ids = torch.tensor([self.config.empty_prompt])
             mask = None
         input_ids = input_ids.to(self.policy().device, torch.long)  # a tokenizer makes float ids of an empty prompt
         if mask is None:
             pad_token_id = options.get("pad_token_id")
             ends = options.get("eos_token_id")
-            others = [None, self.config.start_token_id, *(ends if isinstance(ends, list) else [ends])]
+            others = [None, *self.config.empty_prompt, *(ends if isinstance(ends, list) else [ends])]
             mask = torch.ones_like(input_ids) if pad_token_id in others else input_ids != pad_token_id
         mask = mask.to(input_ids)
         if mask.ndim == 2 and mask.shape[1] and (mask.any(1) & (mask[:, -1] == 0)).any():
@@ -211,7 +216,16 @@ class LHTSGenerationMixin(GenerationMixin):
         return input_ids, mask
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> Options:
-        return self.language_model.prepare_inputs_for_generation(input_ids, **kwargs)
+        own = {name: kwargs.pop(name, None) for name in ("_call", "_temperatures")}  # some families drop unknown names
+        if not traits_of(self.language_model).caches:
+            return {"input_ids": input_ids, **{name: kwargs.get(name) for name in _UNCACHED_INPUTS}, **own}
+        inputs = self.language_model.prepare_inputs_for_generation(input_ids, **kwargs)
+        if inputs.get("position_ids") is None and kwargs.get("position_ids") is not None:
+            inputs["position_ids"] = kwargs["position_ids"][:, -inputs["input_ids"].shape[1] :]
+        return {**inputs, **own}
+
+    def _supports_default_dynamic_cache(self) -> bool:  # type: ignore[override]
+        return self.language_model._supports_default_dynamic_cache()
 
     def _get_logits_processor(  # type: ignore[override]
         self, generation_config: GenerationConfig, **kwargs: Any

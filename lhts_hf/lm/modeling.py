@@ -18,7 +18,8 @@ from .conditioning import Lookahead, TemperaturePrefix, add_prefix
 from .configuration import LHTSConfig
 from .generation import Call, LHTSGenerationMixin, sampling_defaults
 from .merging import forget_merged
-from .network import Network, check_separable, mask_if_padded
+from .network import Network, mask_if_padded
+from .placement import execution_device, is_offloaded
 from .policy import Policy
 from .prefix import (
     add_start_tokens,
@@ -29,12 +30,9 @@ from .prefix import (
     positions_of,
     unmask_slots,
 )
+from .probes import check_inputs, check_separable, check_wrapped, examine
+from .start_token import base_tokenizer, choose_start_token, follow_template, token_ids
 from .temperatures import Temperature
-
-
-def _token_ids(value: int | list[int] | None, vocabulary_size: int) -> list[int]:
-    ids = value if isinstance(value, list | tuple) else [value]
-    return [token for token in ids if token is not None and 0 <= token < vocabulary_size]
 
 
 class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
@@ -55,7 +53,7 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
                 vars(module)["_is_hf_initialized"] = True
         self.language_model = language_model
         self.temperature_prefix = TemperaturePrefix(self.get_input_embeddings().weight.shape[1])
-        self.temperature_prefix.to(self.get_input_embeddings().weight.device)
+        self.temperature_prefix.to(execution_device(self.get_input_embeddings()))
         self._hook_embeddings()
         self.lookahead: Lookahead | None = None
         self.origin = {}
@@ -78,7 +76,8 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
         Args:
             base_model: a Hub id, a folder, or a loaded causal LM, which is wrapped and not copied.
             myopic_skip: divide the logits by T, so that training has only the lookahead to learn.
-            start_token_id: the token whose slot the prefix takes. Defaults to BOS, else EOS.
+            start_token_id: the token whose slot the prefix takes. Defaults to BOS, else EOS, and to none if the
+                model's chat template does not begin with that.
             kwargs: options for `AutoModelForCausalLM.from_pretrained`, such as `dtype` or `revision`.
         """
         if isinstance(base_model, str | os.PathLike):
@@ -90,23 +89,18 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
             network = as_plain_model(base_model)
             name = getattr(base_model, "name_or_path", "")
             revision = None
-        size = network.get_input_embeddings().weight.shape[0]
-        sources = (network.config.get_text_config(), network.generation_config)
-        given = [getattr(source, f"{kind}_token_id", None) for kind in ("bos", "eos") for source in sources]
-        starts = [t for ids in (given if start_token_id is None else [start_token_id]) for t in _token_ids(ids, size)]
-        if not starts:
-            raise ValueError(
-                f"The temperature prefix needs a start token among the model's {size} tokens, and BOS or EOS is the "
-                "default. Pass a valid `start_token_id=`."
-            )
         config = LHTSConfig(
             text_config=network.config,
-            start_token_id=starts[0],
+            start_token_id=choose_start_token(network, start_token_id),
             myopic_skip=myopic_skip,
             base_model_name_or_path=name or None,
             base_model_revision=revision,
         )
+        if start_token_id is None:
+            follow_template(config, base_tokenizer(config, kwargs))
         model = cls(config, network)
+        check_wrapped(model.policy())
+        examine(network)
         model.origin = access_options(kwargs)
         model.generation_config = sampling_defaults(network.generation_config)
         return model.eval()
@@ -144,8 +138,8 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
             layer.register_forward_hook(add_prefix)
 
     def add_lookahead(self, rank: int) -> None:
-        weight = self.get_output_embeddings().weight
-        self.lookahead = Lookahead(weight.shape[1], rank, self.config.lookahead_is_linear).to(weight.device)
+        layer = self.get_output_embeddings()
+        self.lookahead = Lookahead(layer.in_features, rank, self.config.lookahead_is_linear).to(execution_device(layer))
         self.config.lookahead_rank = rank
 
     def set_reference(self, network: Network | None) -> None:
@@ -153,19 +147,22 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
         vars(self)["_reference"] = network  # not a submodule, so that it is never trained, wrapped or saved as q
 
     def reference(self) -> Policy:
-        """The frozen p, on this model's device. A full finetune loads it on first use."""
+        """The frozen p, placed as this model is. A full finetune loads it on first use."""
         if not self._separable:
-            check_separable(self.language_model, self.config.start_token_id)
+            check_separable(self.language_model)
+            examine(self.language_model)
             self._separable = True
         if self.config.kind != "full":
             return Policy(self.language_model)
         network = self._reference
         if network is None:
-            network = load_base(
-                self.config, self.origin, dtype=self.dtype, config=copy.deepcopy(self.config.text_config)
-            )
+            options = {"dtype": self.language_model.dtype, "config": copy.deepcopy(self.config.text_config)}
+            network = load_base(self.config, self.origin, **options, **self.origin.get("placement", {}))
             self.set_reference(network.requires_grad_(False))
-        return Policy(network.to(self.device).eval())
+        if len(set(getattr(network, "hf_device_map", {}).values())) < 2 and not is_offloaded(network):
+            nn.Module.to(network, self.policy().device)
+        examine(network)
+        return Policy(network.eval())
 
     def policy(self) -> Policy:
         """The trained q_T."""
@@ -175,7 +172,7 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
 
     @property
     def end_token_ids(self) -> list[int]:
-        return _token_ids(self.generation_config.eos_token_id, self.get_input_embeddings().weight.shape[0])
+        return token_ids(self.generation_config.eos_token_id, self.language_model)
 
     def forward(
         self,
@@ -223,6 +220,7 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
         ):
             return self._score_full_context(input_ids, temperatures)
         input_ids, mask, added = self._place_slots(input_ids, attention_mask, position_ids, cache, temperatures)
+        check_inputs(self.language_model, mask, cache is not None)
         check_context(int(mask.sum(1).max()), self.config.context_length, "Shorten the input.")
         shift = input_ids.shape[1] - width
         if isinstance(logits_to_keep, int):

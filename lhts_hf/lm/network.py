@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from .frozen_linear import autocast_dtype
+from .placement import weight_and_bias
 
 if TYPE_CHECKING:
 
@@ -24,6 +25,26 @@ if TYPE_CHECKING:
         def get_output_embeddings(self) -> nn.Linear: ...
 else:
     Network = PreTrainedModel
+
+
+class Traits(NamedTuple):
+    """Whether a network predicts as it does for a row alone, when given left padding, and a cache that branches."""
+
+    pads: bool = True
+    caches: bool = True
+
+
+def traits_of(network: nn.Module) -> Traits:
+    return Traits(*vars(network).get("lhts_traits", ()))
+
+
+def set_traits(network: nn.Module, traits: Traits) -> None:
+    vars(network)["lhts_traits"] = tuple(traits)  # on the network, so that its copies have them too
+
+
+def body_of(network: Network) -> nn.Module:
+    """Everything before the output layer. A few families, such as Llama 4, misname their `base_model`."""
+    return getattr(network, "model", network) if network.base_model is network else network.base_model
 
 
 @cache
@@ -57,12 +78,19 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
+def logit_cap(config: PreTrainedConfig) -> float | None:
+    names = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+    return next(filter(None, (getattr(config, name, None) for name in names)), None)
+
+
 def finish_logits(logits: Tensor, config: PreTrainedConfig) -> Tensor:
-    """What model families do after the output layer: Cohere and Granite scale, and Gemma 2 caps."""
-    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    """What model families do after the output layer: Cohere, Granite and Falcon-H1 scale, and Gemma 2 caps."""
+    scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
+    scaling = getattr(config, "logits_scaling", None) or 1
+    scale *= scaling if config.model_type == "hyperclovax" else 1 / scaling
     if scale != 1:
         logits = logits * scale
-    if cap := getattr(config, "final_logit_softcapping", None):
+    if cap := logit_cap(config):
         logits = torch.tanh(logits / cap) * cap
     return logits
 
@@ -77,13 +105,11 @@ class OutputHead:
 
     @classmethod
     def of(cls, network: Network) -> Self:
-        layer = network.get_output_embeddings()
         config = network.config.get_text_config()
-        weight: Tensor = layer.weight
-        bias: Tensor | None = layer.bias
+        weight, bias = weight_and_bias(network.get_output_embeddings())
         if dtype := autocast_dtype(weight.device):
             # GPT-2's logits lie near -100, where bf16 steps by 0.5. Centring the rows moves them to near 0.
-            if not getattr(config, "final_logit_softcapping", None):
+            if not logit_cap(config):
                 weight = weight - weight.detach().mean(0)
             weight = weight.to(dtype)
             bias = None if bias is None else bias.to(dtype)
@@ -96,23 +122,3 @@ class OutputHead:
     def __call__(self, hidden: Tensor) -> Tensor:
         logits = nn.functional.linear(hidden.to(self.weight), self.weight, self.bias)
         return finish_logits(logits.float(), self.config)
-
-
-def check_separable(network: Network, start_token_id: int) -> None:
-    """Refuse a model whose own predictions differ from those of its body followed by `OutputHead`."""
-    device = network.device
-    name = type(network).__name__
-    layer = network.get_output_embeddings()
-    if type(layer) is nn.Linear and layer.weight.device.type != "meta":
-        probe = torch.tensor([[start_token_id, 0, 1]], device=device)
-        with evaluation_mode(network), torch.autocast(device.type, enabled=False):
-            expected = network(input_ids=probe, use_cache=False).logits.float()
-            hidden = network.base_model(input_ids=probe, use_cache=False)[0]
-            if hidden.shape[-1] == layer.in_features:
-                error = (OutputHead.of(network)(hidden) - expected).abs().max()
-                if error <= (1e-4 + 4 * torch.finfo(layer.weight.dtype).eps) * expected.abs().max():
-                    return
-    raise ValueError(
-        f"The logits of this {name} are not a plain linear layer on its last hidden state, or that layer is offloaded. "
-        "It can generate, but training, particles and evaluation do not support it."
-    )

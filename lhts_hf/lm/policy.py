@@ -13,7 +13,8 @@ from .adapter import keep_strength_in_recomputation
 from .conditioning import Conditioning, Lookahead, TemperaturePrefix, conditioned
 from .configuration import LHTSConfig
 from .frozen_linear import FrozenLinear, autocast_dtype
-from .network import Network, OutputHead, call_with_positions, finish_logits, mask_if_padded
+from .network import Network, OutputHead, body_of, call_with_positions, finish_logits, mask_if_padded, traits_of
+from .placement import execution_device
 from .prefix import positions_of
 
 _Value = TypeVar("_Value")
@@ -38,9 +39,8 @@ class Policy:
 
     @cached_property
     def device(self) -> torch.device:
-        """Where the inputs go. An offloaded layer's weights are on no device until it runs."""
-        device = self.network.get_input_embeddings().weight.device
-        return torch.device("cpu") if device.type == "meta" else device
+        """Where the inputs go."""
+        return execution_device(self.network.get_input_embeddings())
 
     def place(self, value: _Value) -> _Value:
         """Send a tensor to `device` without waiting for it. Other values pass through."""
@@ -73,16 +73,23 @@ class Policy:
         self, input_ids: Tensor, position_ids: Tensor, temperatures: Tensor, **kwargs: Any
     ) -> BaseModelOutputWithPast:
         """Everything before the output layer. `kwargs` are the network's, such as `attention_mask` and `cache`."""
-        output = self._call(self.network.base_model, input_ids, position_ids, temperatures, **kwargs)
+        output = self._call(body_of(self.network), input_ids, position_ids, temperatures, **kwargs)
         if self.lookahead is not None:
             output.last_hidden_state = self.lookahead(output.last_hidden_state, 1 - temperatures)
         return output
 
     def hidden_states(self, input_ids: Tensor, attention_mask: Tensor, temperatures: Tensor) -> Tensor:
         """What the output layer reads after each token, (rows, length, width), from one pass with no cache."""
+        columns = None
+        if not traits_of(self.network).pads:  # padding on the right is read by no token, and so needs no mask
+            columns = positions_of(attention_mask)
+            order = (attention_mask == 0).long().argsort(dim=1, stable=True)
+            input_ids = input_ids.gather(1, order[:, : int(columns.max()) + 1])
+            attention_mask = torch.ones_like(input_ids)
         inputs = {"attention_mask": mask_if_padded(attention_mask), "use_cache": False}
         output = self.body(input_ids, positions_of(attention_mask), temperatures.to(input_ids.device), **inputs)
-        return output["last_hidden_state"]
+        hidden = output["last_hidden_state"].to(input_ids.device)
+        return hidden if columns is None else hidden.take_along_dim(columns[..., None], 1)
 
     def logit_scale(self, temperatures: Tensor) -> Tensor:
         """What the output layer's logits are multiplied by: 1/T with the myopic skip, else 1."""
@@ -105,9 +112,10 @@ class Policy:
         else:
             output = self.body(input_ids, position_ids, temperatures, **kwargs)
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-            logits = self.network.get_output_embeddings()(output["last_hidden_state"][:, kept]).float()
+            layer = self.network.get_output_embeddings()
+            logits = layer(output["last_hidden_state"].to(input_ids.device)[:, kept].to(layer.weight.dtype)).float()
             logits = finish_logits(logits, self.network.config.get_text_config())
-        logits = logits * self.logit_scale(temperatures.to(logits.device))[:, None, None]
+        logits = logits.to(input_ids.device) * self.logit_scale(temperatures.to(input_ids.device))[:, None, None]
         rest = {name: output.get(name) for name in ("cache", "hidden_states", "attentions")}
         return CausalLMOutputWithPast(logits=logits, **rest)
 

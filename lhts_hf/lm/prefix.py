@@ -2,7 +2,8 @@
 
 The prefix takes the slot of a row's start token. If any row lacks one, the batch gains a column on the left, and each
 such row unmasks the slot just before its first token. The prefix is then wherever the position is 0, and dropping the
-first column gives back the caller's layout.
+first column gives back the caller's layout. A model with no start token gains nothing: its prefix sits on each row's
+own first token.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from transformers import Cache
 
 
 class Rows(NamedTuple):
-    """A batch in which every row begins with the start token."""
+    """A batch in which every row begins with the start token, if the model has one."""
 
     input_ids: Tensor
     attention_mask: Tensor
@@ -52,7 +53,7 @@ def unmask_slots(attention_mask: Tensor, added: Tensor) -> Tensor:
     return pad(attention_mask, (1, 0)).scatter(1, slot, added[:, None].to(attention_mask.dtype))
 
 
-def add_start_tokens(input_ids: Tensor, attention_mask: Tensor | None, start_token_id: int) -> Rows:
+def add_start_tokens(input_ids: Tensor, attention_mask: Tensor | None, start_token_id: int | None) -> Rows:
     """Give every row a start token. The first token is found by the mask, as pad and start may share an id."""
     if input_ids.ndim != 2:
         raise ValueError(f"`input_ids` must have the shape (rows, length), not {tuple(input_ids.shape)}.")
@@ -61,13 +62,17 @@ def add_start_tokens(input_ids: Tensor, attention_mask: Tensor | None, start_tok
         raise ValueError(
             f"`attention_mask` must have the shape of `input_ids`, {tuple(input_ids.shape)}, not {tuple(mask.shape)}."
         )
+    if start_token_id is None:
+        if not mask.any(1).all():
+            raise ValueError("A prompt is empty, and this model adds no start token. Give each at least one token.")
+        return Rows(input_ids.long(), mask, mask.new_zeros(len(mask), dtype=torch.bool))
     added = ~((mask.cumsum(1) == 1) & (mask == 1) & (input_ids == start_token_id)).any(1)
     mask = unmask_slots(mask, added)
     input_ids = pad(input_ids.long(), (mask.shape[1] - input_ids.shape[1], 0))
     return Rows(input_ids.masked_fill(positions_of(mask) == 0, start_token_id), mask, added)
 
 
-def pad_left(prompts: list[list[int]], start_token_id: int, device: torch.device | str = "cpu") -> Rows:
+def pad_left(prompts: list[list[int]], start_token_id: int | None, device: torch.device | str = "cpu") -> Rows:
     """Token lists as one left-padded batch, each row with its start token."""
     width = max(map(len, prompts))
     input_ids = torch.tensor([[0] * (width - len(row)) + row for row in prompts], dtype=torch.long, device=device)

@@ -64,7 +64,8 @@ class QuarkTrainer(DurableTrainer):
             raise ValueError("QuarkTrainer does not support `push_to_hub`. Use `lhts publish` on the result.")
         wrapped = LHTSForCausalLM.from_base(model)
         network = wrapped.reference().network
-        start = wrapped.config.start_token_id
+        # A control token always takes a place of its own, so p gets a start token even if its chat template has none.
+        start = wrapped.config.start_token_id = wrapped.config.empty_prompt[0]
         limit = wrapped.config.context_length
         check_context(args.max_new_tokens + 1, limit, "Lower `max_new_tokens`.")
         tokenizer = processing_class or own_tokenizer(wrapped)

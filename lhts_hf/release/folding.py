@@ -9,8 +9,9 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from ..lm.adapter import ScaledLoraLinear
 from ..lm.base_models import base_weights
-from ..lm.network import Network, check_separable
+from ..lm.network import Network, logit_cap
 from ..lm.policy import Policy
+from ..lm.probes import check_separable
 from ..model import LHTSForCausalLM
 
 _NEVER = -1e4  # the prefix token's logit
@@ -58,13 +59,21 @@ def _final_layer_norm(network: Network) -> str | None:
     return next((name for name, output in outputs.items() if torch.equal(output.flatten(), hidden.flatten())), None)
 
 
+def _quantizable_size(width: int, heads: int) -> int:
+    """The next width that the heads divide, and at which the new coordinate has a quantization block to itself."""
+    block = 256 if width % 256 == 0 and math.lcm(heads, 256) <= width / 2 else 32
+    step = math.lcm(heads, block)
+    wider = (width // step + 1) * step
+    return wider + step if width % 256 and wider % 256 == 0 else wider  # or llama.cpp would take blocks of 256
+
+
 def _wider_size(width: int, heads: int) -> int:
     """The next width that the heads divide. It is a multiple of 32 or 8 too, if that adds no more than an eighth."""
     sizes = [(width // step + 1) * step for step in (math.lcm(heads, factor) for factor in (32, 8, 1))]
     return next((size for size in sizes if size <= 1.125 * width), sizes[-1])
 
 
-def _widen(config: PreTrainedConfig, weights: dict[str, Tensor], embeddings: str, head: str) -> None:
+def _widen(config: PreTrainedConfig, weights: dict[str, Tensor], embeddings: str, head: str, quantizable: bool) -> None:
     """Give the residual stream a coordinate that is always positive, and let only the prefix token's row read it.
 
     Its square takes over half of RMSNorm's epsilon, so that every other coordinate keeps its value.
@@ -72,7 +81,7 @@ def _widen(config: PreTrainedConfig, weights: dict[str, Tensor], embeddings: str
     width = config.hidden_size
     epsilon = config.rms_norm_eps
     config.head_dim = getattr(config, "head_dim", None) or width // config.num_attention_heads
-    config.hidden_size = wider = _wider_size(width, config.num_attention_heads)
+    config.hidden_size = wider = (_quantizable_size if quantizable else _wider_size)(width, config.num_attention_heads)
     config.rms_norm_eps = epsilon * width / (2 * wider)
     with torch.device("meta"):
         shapes = {name: value.shape for name, value in AutoModelForCausalLM.from_config(config).state_dict().items()}
@@ -92,17 +101,28 @@ def _name_of(network: Network, module: nn.Module) -> str:
 
 
 @torch.no_grad()
-def fold(model: LHTSForCausalLM, temperature: float) -> Network:
-    """A stock model with one more token, the last. After that token it predicts what q_T does after its prefix."""
+def fold(
+    model: LHTSForCausalLM, temperature: float, first_token: int | None = None, quantizable: bool = False
+) -> Network:
+    """A stock model with one more token, the last. After that token it predicts what q_T does after its prefix.
+
+    Args:
+        first_token: the token that the prefix sits on, for a model with no start token.
+        quantizable: if the model must be widened, choose a width that llama.cpp's blocks divide.
+    """
     policy = model.policy()
     source = policy.network
-    start = model.config.start_token_id
+    start = first_token if model.config.start_token_id is None else model.config.start_token_id
+    if start is None:
+        raise _refuse("it has no start token, and no chat template says which token its prefix sits on")
+    if getattr(source, "is_quantized", False):
+        raise _refuse("its base model is quantized")
     config = copy.deepcopy(source.config)
-    if getattr(config, "final_logit_softcapping", None):
+    if logit_cap(config):
         raise _refuse("its logits are capped, so the prefix token could not be kept from being emitted")
     if config.get_text_config() is not config:
         raise _refuse("it is not a plain text model")
-    check_separable(source, start)
+    check_separable(source)
     weights = _merged_weights(source, 1 - temperature)
     weight, bias = _output_map(policy, temperature)
     inputs, head = (_name_of(source, part) for part in (source.get_input_embeddings(), source.get_output_embeddings()))
@@ -133,22 +153,22 @@ def fold(model: LHTSForCausalLM, temperature: float) -> Network:
         raise _refuse("its lookahead term has a constant, and the architecture has no bias to hold it")
     else:
         weights[f"{head}.weight"] = weight
-        _widen(config, weights, f"{inputs}.weight", f"{head}.weight")
+        _widen(config, weights, f"{inputs}.weight", f"{head}.weight", quantizable)
 
     stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     stock.load_state_dict(weights)
     stock.generation_config = copy.deepcopy(model.generation_config)
     vars(stock.generation_config).pop("long_horizon_temperature", None)
     stock.generation_config.bos_token_id = config.bos_token_id
-    _check_agreement(model, stock, temperature)
+    _check_agreement(model, stock, temperature, start)
     return stock
 
 
-def _check_agreement(model: LHTSForCausalLM, stock: Network, temperature: float) -> None:
+def _check_agreement(model: LHTSForCausalLM, stock: Network, temperature: float, start: int) -> None:
     prefix = stock.config.get_text_config().bos_token_id
     length = min(16, model.config.context_length or 16)
     ids = torch.randint(prefix, (4, length), generator=torch.Generator().manual_seed(0))
-    ids[:, 0] = ids[0, -2] = model.config.start_token_id
+    ids[:, 0] = ids[0, -2] = start
     output = model.policy().predict(ids, torch.arange(length).expand_as(ids), torch.full((4,), temperature), 0)
     expected = output["logits"].log_softmax(-1)
     ids[:, 0] = prefix

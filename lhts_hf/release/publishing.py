@@ -8,8 +8,8 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..extras import import_extra
 from ..hub.card import CARD_NAME, is_own_writing
-from ..hub.tokenizers_by_name import find_tokenizer, own_tokenizer
-from ..lm.base_models import load_causal_lm
+from ..hub.tokenizers_by_name import own_tokenizer
+from ..lm.base_models import find_tokenizer, load_causal_lm
 from ..lm.network import Network
 from ..model import LHTSForCausalLM, is_checkpoint, save_portable
 

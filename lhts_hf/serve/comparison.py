@@ -27,8 +27,8 @@ def ordinary(settings: Settings) -> Settings:
 def log_likelihood(model: LHTSForCausalLM, prompt: list[int], reply: Sequence[int]) -> float:
     """log p of a reply, from one pass."""
     reference = model.reference()
-    start = model.config.start_token_id
-    input_ids, mask, _ = pad_left([[*(prompt or [start]), *reply]], start, reference.device)
+    config = model.config
+    input_ids, mask, _ = pad_left([[*(prompt or config.empty_prompt), *reply]], config.start_token_id, reference.device)
     hidden = reference.hidden_states(input_ids, mask, torch.ones(1))[0, -len(reply) - 1 : -1]
     return float(pick(reference.head(hidden).log_softmax(-1), input_ids[0, -len(reply) :]).sum())
 

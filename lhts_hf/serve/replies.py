@@ -179,7 +179,7 @@ def _replies(model: LHTSForCausalLM, tokenizer: PreTrainedTokenizerBase, job: Jo
 def decode_jobs(model: LHTSForCausalLM, tokenizer: PreTrainedTokenizerBase, jobs: Sequence[Job]) -> None:
     """Decode jobs of one `source` as one batch, and send each its updates."""
     replies = [reply for job in jobs for reply in _replies(model, tokenizer, job)]
-    rows = pad_left([reply.prompt for reply in replies], model.config.start_token_id)
+    rows = pad_left([reply.prompt or model.config.empty_prompt for reply in replies], model.config.start_token_id)
     prompts = rows.at(torch.tensor([float(reply.job.settings.long_horizon_temperature) for reply in replies]))
     source = jobs[0].settings.source
     first = model.policy() if source == "model" else model.reference()

@@ -6,27 +6,33 @@ import os
 import torch
 from peft import LoraConfig, PeftModel
 from torch import nn
+from transformers import PreTrainedTokenizerBase
 from transformers.activations import NewGELUActivation
 
 from ..hub.card import find_license
-from ..lm.adapter import adapter_settings, inject_adapter
+from ..lm.adapter import SKIPPED, adapter_settings, inject_adapter
 from ..lm.base_models import (
     ModelOrName,
     access_options,
     as_plain_model,
+    check_reloadable,
     load_base,
     load_causal_lm,
     note_copied_base,
     pin_base,
 )
-from ..lm.network import Network, check_separable
+from ..lm.network import Network
+from ..lm.placement import is_offloaded
+from ..lm.probes import check_separable
+from ..lm.start_token import follow_template
 from ..model import LHTSForCausalLM, load_model
+from .lora_targets import with_usable_targets
 
 DEFAULT_LOOKAHEAD_RANK = 64
 
 
-def as_lhts_model(model: ModelOrName) -> LHTSForCausalLM:
-    """The model to train, from an LHTS model, a stock one, or a name of either."""
+def as_lhts_model(model: ModelOrName, tokenizer: PreTrainedTokenizerBase | None = None) -> LHTSForCausalLM:
+    """The model to train, from an LHTS model, a stock one, or a name of either. `tokenizer` is the caller's."""
     model = getattr(model, "_orig_mod", model)
     if isinstance(model, PeftModel):
         raise ValueError(
@@ -40,7 +46,9 @@ def as_lhts_model(model: ModelOrName) -> LHTSForCausalLM:
         return model
     if getattr(getattr(model, "config", None), "model_type", None) == "lhts":
         raise ValueError("This model runs a checkpoint's own code. Load it with `LHTSForCausalLM.from_pretrained`.")
-    return LHTSForCausalLM.from_base(model)
+    wrapped = LHTSForCausalLM.from_base(model)
+    follow_template(wrapped.config, tokenizer)
+    return wrapped
 
 
 def prepare_model(
@@ -50,12 +58,20 @@ def prepare_model(
     config = model.config
     language_model = model.language_model
     started = config.kind != "untrained"
+    if is_offloaded(model):
+        raise ValueError("An offloaded model cannot be trained. Load it without `max_memory` and `offload_folder`.")
     if getattr(language_model, "is_quantized", False):
-        raise ValueError("A quantized base model cannot be trained here. Load it in bf16 or float32.")
+        has_adapter = peft_config is not None or config.kind == "adapter"
+        if not has_adapter or language_model.quantization_method != "bitsandbytes":
+            raise ValueError(
+                "A quantized base model can be trained only with LoRA, and only if bitsandbytes quantized it. "
+                "Pass a `peft_config`, or load the model in bf16 or float32."
+            )
     if ref_model is not None and (peft_config is not None or config.kind == "adapter"):
         raise ValueError("With LoRA the reference is the model with its adapter off. Remove `ref_model`.")
     settings = None if peft_config is None else adapter_settings(peft_config)
-    if started and settings is not None and settings != config.adapter:
+    stored = {name: value for name, value in (config.adapter or {}).items() if name != SKIPPED}
+    if started and settings is not None and settings != stored:
         raise ValueError("This model is already set up for training in another way. Remove `peft_config`.")
     if started and lookahead_rank not in (None, config.lookahead_rank):
         raise ValueError(f"This model already has `lookahead_rank={config.lookahead_rank}`. Remove the option.")
@@ -67,11 +83,12 @@ def prepare_model(
         model.reference()
         return
 
-    as_plain_model(model.reference().network)
+    check_reloadable(as_plain_model(model.reference().network))
     access = access_options(model.origin)
     licence = find_license(config.base_model_name_or_path, revision=config.base_model_revision, **access)
     config.card = {**licence, **(config.card or {})}
     if settings is not None:
+        settings = with_usable_targets(language_model, settings)
         pin_base(config, language_model, access)
         inject_adapter(language_model, settings)
         config.adapter = settings
@@ -90,7 +107,7 @@ def prepare_model(
         if reference.get_output_embeddings().weight.shape[0] != language_model.get_output_embeddings().weight.shape[0]:
             raise ValueError("`ref_model` has another vocabulary size than the model. Both need the same tokens.")
         if reference is not language_model:
-            check_separable(reference, config.start_token_id)
+            check_separable(reference)
             if reference.config.to_diff_dict() != language_model.config.to_diff_dict():
                 note_copied_base(config, config.base_model_name_or_path)
                 config.base_model_name_or_path = None  # a named p is loaded with q's config

@@ -7,6 +7,7 @@ from transformers import DynamicCache
 
 from ..lm.caches import is_plain
 from ..lm.decoders import WORTH_SHARING
+from ..lm.network import traits_of
 from ..lm.policy import Policy
 
 _ROWS_AT_ONCE_ON_A_CPU = 8  # rows of like length. On a GPU, one large pass is faster.
@@ -19,6 +20,8 @@ def shared_hidden_states(policy: Policy, input_ids: Tensor, mask: Tensor, temper
     lengths = mask.sum(1)
     shared = int((ids == ids[0])[:, : int(lengths.min()) - 1].all(0).cumprod(0).sum())
     if shared < WORTH_SHARING or policy.network.is_activation_checkpointing:  # recomputation cannot use a cache
+        return None
+    if not traits_of(policy.network).caches:
         return None
     positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
     settings, owners = temperatures.to(ids.device).unique(return_inverse=True)

@@ -84,7 +84,7 @@ class LHTSTrainer(LanguageModelTrainer):
             if kwargs.get(name) is not None:
                 raise ValueError(f"`{name}` is not supported: LHTSTrainer fixes its reference and its loss. Remove it.")
         set_seed(args.seed)  # the adapter is drawn before `Trainer` seeds
-        model = as_lhts_model(model)
+        model = as_lhts_model(model, processing_class)
         expected = own_tokenizer(model)
         check_tokenizer(processing_class, expected)
         tokenizer = processing_class or expected
@@ -99,7 +99,7 @@ class LHTSTrainer(LanguageModelTrainer):
         )
         if given is None:
             rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size * _STEPS_PER_SAMPLED_EPOCH
-            starts = [[model.config.start_token_id]] * rows
+            starts = [model.config.empty_prompt] * rows
             train_dataset = datasets.Dataset.from_dict({"input_ids": starts, "labels": starts})
         else:
             train_dataset = self._tokenized(given, endless=True)

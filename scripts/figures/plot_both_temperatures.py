@@ -27,7 +27,7 @@ TITLES = {"log_likelihood": "log p, nats a character", "distinct": "distinct 16-
 
 
 def measure(model: Any, sampler: Sampler, count: int, seed: int) -> dict[str, Any]:
-    prompts = [[model.config.start_token_id]] * count
+    prompts = [model.config.empty_prompt] * count
     draws = Engine(model, model.config.context_length - 1, [], 128, seed).sample(prompts, sampler)
     figures = {**text_figures(draws, count), "distinct": distinct_interval(draws.tokens, count, 16)}
     return {**figures, "tokens": draws.tokens[:3]}

@@ -69,7 +69,8 @@ def test_pushed_models_load_by_id_with_an_empty_cache_and_without_the_package(tm
             command = [sys.executable, "-c", program, release]
             result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True)
             assert result.returncode == 0, result.stderr.decode()[-4000:]
-    assert result.stdout.count(b"the best way to") == 3
+    assert result.stdout.count(b"the best way to") == 2
+    assert result.stdout.count(b"Name a colour.") == 1  # an export with no start token takes chats only
     assert_close(torch.load(tmp_path / "loaded.pt"), torch.load(tmp_path / "pushed.pt"))
     pinned = json.loads(hub.repos["me/adapter"]["config.json"])["base_model_revision"]
     assert pinned in hub.history

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -132,3 +133,33 @@ def test_a_standalone_export_needs_no_other_folder(tmp_path, base_folder, traine
     for temperature in (0.5, 0.8):
         assert_close(tiny.logits(model, temperature=temperature), tiny.logits(trained, temperature=temperature))
     assert not any(str(tmp_path).encode() in path.read_bytes() for path in (tmp_path / "whole").rglob("*.*"))
+
+
+@pytest.mark.parametrize("target", ["transformers", "llama.cpp"])
+def test_a_chat_that_is_rendered_and_then_encoded_has_one_prefix(tmp_path, base_folder, target):
+    LHTSForCausalLM.from_base(base_folder).save_pretrained(tmp_path / "out")
+    paths = ["--model", str(tmp_path / "out"), "--output_dir", str(tmp_path / "stock")]
+    main(["export", *paths, "--long_horizon_temperature", "0.6", "--target", target])
+    tokenizer, chat = AutoTokenizer.from_pretrained(tmp_path / "stock"), [{"role": "user", "content": "hi"}]
+    expected = [PREFIX, *tiny.tokenizer().apply_chat_template(chat).input_ids]
+    assert tokenizer.encode(tokenizer.apply_chat_template(chat, tokenize=False)) == expected
+    assert len({path.stat().st_mode for path in (tmp_path / "stock").iterdir()}) == 1
+
+
+def test_an_export_for_llama_cpp_encodes_as_its_base_and_asks_for_the_prefix(tmp_path, trained):
+    command = ["export", "--model", str(tmp_path / "out"), "--output_dir", str(tmp_path / "x"), "--target", "llama.cpp"]
+    with pytest.raises(SystemExit):
+        main(command)
+    main([*command, "--long_horizon_temperature", "0.6"])
+    assert AutoTokenizer.from_pretrained(tmp_path / "x").encode("ab") == tiny.tokenizer().encode("ab")
+    assert json.loads((tmp_path / "x/tokenizer_config.json").read_bytes())["add_bos_token"] is True
+    assert "--temp 1 --top-k 0 --top-p 1 --min-p 0" in (tmp_path / "x/README.md").read_text(encoding="utf-8")
+
+
+def test_a_model_that_is_widened_for_llama_cpp_fits_its_blocks():
+    model = learned(
+        "llama", hidden_size=96, num_attention_heads=3, num_key_value_heads=3, initializer_range=0.1, size=0.05
+    )
+    stock = fold(model, 0.6, quantizable=True)
+    assert stock.config.hidden_size == 192
+    assert_same_predictions(model, stock, 0.6)

@@ -1,0 +1,30 @@
+"""Models that accelerate has spread over devices or offloaded. An offloaded weight is on no device until it runs."""
+
+import torch
+from accelerate.utils import align_module_device, has_offloaded_params
+from torch import Tensor, nn
+
+DeviceMap = dict[str, int | str | torch.device]
+
+
+def execution_device(layer: nn.Module) -> torch.device:
+    """Where a layer with weights of its own runs."""
+    if has_offloaded_params(layer):
+        return torch.device(vars(layer)["_hf_hook"].execution_device)
+    return next(layer.parameters()).device
+
+
+def is_offloaded(model: nn.Module) -> bool:
+    return any(map(has_offloaded_params, model.modules()))
+
+
+def weight_and_bias(layer: nn.Linear) -> tuple[Tensor, Tensor | None]:
+    """If the layer is offloaded, these are copies on the device where it runs."""
+    with align_module_device(layer):
+        return layer.weight, layer.bias
+
+
+def inner_device_map(device_map: DeviceMap, name: str) -> DeviceMap:
+    """The part of a model's device map that places its submodule `name`."""
+    inside = {key: device for key, device in device_map.items() if key in ("", name) or key.startswith(f"{name}.")}
+    return {key.removeprefix(name).removeprefix("."): device for key, device in inside.items()}

@@ -1,0 +1,81 @@
+"""Finding the layers that cannot carry an adapter whose scale differs from row to row."""
+
+import warnings
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+from ..lm.adapter import SKIPPED, Settings, targeted_layers
+from ..lm.decoders import BatchDecoder
+from ..lm.network import Network
+from ..lm.prefix import pad_left
+from ..lm.probes import probe_ids, probing
+
+_ROWS = 3
+_LENGTH = 5
+_READ_BY_FUSED_KERNELS = ("out_proj", "x_proj", "dt_proj")  # of a state-space layer, on a GPU
+
+
+def _sees_whole_rows(layer: nn.Module, inputs: tuple[Tensor, ...], output: object) -> bool:
+    """Whether this call was a plain product, on the batch with its rows in order."""
+    if not inputs or not isinstance(output, Tensor) or output.shape[:-1] != inputs[0].shape[:-1]:
+        return False
+    is_grouped = isinstance(layer, nn.Linear) and output.shape[-1] != layer.out_features
+    return not is_grouped and (len(output) == _ROWS or output.shape[:-1] == (_ROWS * _LENGTH,))
+
+
+def _usable_layers(network: Network, names: list[str]) -> set[str]:
+    """Those that are called on whole rows, both for a prompt and for a next token."""
+    calls: dict[nn.Module, list[bool]] = defaultdict(list)
+    layers = {name: network.get_submodule(name) for name in names}
+
+    def record(layer: nn.Module, inputs: tuple[Tensor, ...], output: object) -> None:
+        calls[layer].append(_sees_whole_rows(layer, inputs, output))
+
+    def take_usable() -> set[str]:
+        usable = {name for name, layer in layers.items() if calls[layer] and all(calls[layer])}
+        calls.clear()
+        return usable
+
+    hooks = [layer.register_forward_hook(record) for layer in layers.values()]
+    ids = probe_ids(network, _ROWS, _LENGTH)
+    try:
+        with probing(network) as policy:
+            # Rows at different temperatures are never taken for one prompt.
+            decoder = BatchDecoder(policy, pad_left(ids.tolist(), None).at(torch.arange(_ROWS) + 1.0))
+            usable = take_usable()
+            if decoder.cache is not None:
+                decoder.advance(torch.arange(_ROWS), ids[:, 0])
+                usable &= take_usable()
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return usable
+
+
+def _is_ruled_out(network: Network, name: str) -> bool:
+    """What a trial could miss: an expert may get every token by chance, and a fused kernel runs only on a GPU."""
+    parent, _, own = name.rpartition(".")
+    in_state_space_layer = hasattr(network.get_submodule(parent), "A_log")
+    return "experts" in parent.split(".") or (in_state_space_layer and own in _READ_BY_FUSED_KERNELS)
+
+
+def with_usable_targets(network: Network, settings: Settings) -> Settings:
+    """`settings`, naming any targeted layers that must go without an adapter."""
+    names = targeted_layers(network, settings)
+    usable = _usable_layers(network, [name for name in names if not _is_ruled_out(network, name)])
+    skipped = [name for name in names if name not in usable]
+    asked_for = settings["target_modules"]
+    reason = "they are unused, their weights are read directly, or they see only some tokens"
+    if not usable:
+        raise ValueError(
+            f"LoRA has no layer to adapt in this {type(network).__name__} with `target_modules={asked_for!r}`"
+            + (f". Those that match cannot be scaled by 1 - T: {reason}" if skipped else "")
+            + '. Name other linear layers, use "all-linear", or train all weights.'
+        )
+    if isinstance(asked_for, list):
+        missed = [target for target in asked_for if not any(f".{name}".endswith(f".{target}") for name in usable)]
+        if missed:
+            warnings.warn(f"LoRA leaves out {missed}: there are no such linear layers, or {reason}.", stacklevel=2)
+    return {**settings, SKIPPED: skipped} if skipped else settings

@@ -1,0 +1,1 @@
+../../lhts_hf/lm/start_token.py
