@@ -105,7 +105,7 @@ def run(argv: list[str]) -> None:
     from ..evaluation.results import load_results
 
     output = Path(options.output)
-    with holding_output(output, options.overwrite, page_only=bool(options.results)):
+    with holding_output(output, options.overwrite, bool(options.results), [options.prompts]):
         results = load_results(Path(options.results)) if options.results else None
         names = [model["name"] for model in results["models"]] if results else options.model or []
         folders = _card_folders(names) if options.write_card else []

@@ -1,6 +1,6 @@
 """Flags that several commands have."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -43,11 +43,11 @@ class PromptOptions(LoadingOptions):
         rows = (
             iter_rows(self.prompts, **self.reader_options()) if self.prompts else ({"prompt": t} for t in texts or [])
         )
-        for row in rows:
-            text = row.get("prompt", row.get("text"))
-            yield (
-                {"messages": [{"role": "user", "content": text}]} if self.chat and isinstance(text, str) else dict(row)
-            )
+        yield from map(self.as_sent, rows)
+
+    def as_sent(self, row: Mapping[str, object]) -> Json:
+        text = row.get("prompt", row.get("text"))
+        return {"messages": [{"role": "user", "content": text}]} if self.chat and isinstance(text, str) else dict(row)
 
 
 @dataclass

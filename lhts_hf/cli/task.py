@@ -29,12 +29,16 @@ class TaskOptions(ParticleOptions, LoadingOptions):
 
 
 def _measure(options: TaskOptions, asking: QuestionOptions, sampling: SamplerOptions, output: Path) -> Json:
+    from ..data.report import listing
     from ..tasks.task import Task
 
     task = Task.read(asking, options.dataset_split, options.dataset_config, options.streaming)
     task.split(sampling.num_picking)
-    columns = ", ".join(f"{role} from {name!r}" for role, name in task.questions[0].columns.items())
-    print(f"{len(task.questions)} questions: {columns}. Marker: {task.marker.name}.", file=sys.stderr)
+    first = task.questions[0]
+    columns = ", ".join(f"{role} from {name!r}" for role, name in first.columns.items())
+    others = listing(name for name in first.record if name not in first.columns.values())
+    found = f"{len(task.questions)} questions: {columns}. Other columns: {others}. Marker: {task.marker.name}."
+    print(found, file=sys.stderr)
 
     import torch
 
@@ -51,7 +55,7 @@ def _measure(options: TaskOptions, asking: QuestionOptions, sampling: SamplerOpt
     model, tokenizer = load_for_inference(options.model, options.dtype)
     if tokenizer is None:
         raise ValueError(f"{options.model} has no tokenizer. Save one into that folder with `save_pretrained`.")
-    if tokenizer.chat_template and "messages" not in task.prompter.row(task.questions[0]):
+    if tokenizer.chat_template and "messages" not in task.prompter.row(first):
         warnings.warn("This model has a chat template, and gets the questions without it. Try --chat.", stacklevel=1)
     settings = list_settings(sampling, model.config)
     warn_about_training(model.config, torch.tensor([s.temperature for s in settings if s.sampler in TRAINED]))

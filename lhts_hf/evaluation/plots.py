@@ -48,7 +48,7 @@ def place_labels(figure: Figure, labels: Sequence[Label]) -> None:
     taken = [Bbox([centre, centre]).padded(3 * pixels) for centre in centres]
     for label, centre in zip(labels, centres, strict=True):
         text = label.axes.text(label.x, label.y, label.text, fontsize=9, color=label.colour, ha="center", va="center")
-        half = text.get_window_extent().size / 2
+        half = np.array(text.get_window_extent().size) / 2
         places = [centre + np.array(way) * (half + far * pixels) for far, way in product(_DISTANCES, _DIRECTIONS)]
         boxes = [Bbox([place - half, place + half]) for place in places]
         inside = label.axes.bbox

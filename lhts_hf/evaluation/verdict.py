@@ -39,6 +39,8 @@ def verdict(model: Json) -> list[str]:
     def headline(subject: str, verb: str, is_model: bool) -> str:
         own = [(value, row) for value, found in rows.items() for row in found if (row["name"] == "model") == is_model]
         wins = ", ".join(dict.fromkeys(f"{value:g}" for value, row in own if _reading(row, threshold) > 0))
+        if own and all(_reading(row, threshold) < 0 for _, row in own) and is_model:
+            return f"{subject} {verb} further from the target than the best myopic temperature."
         if not own:
             return ""
         if wins:
@@ -54,5 +56,5 @@ def verdict(model: Json) -> list[str]:
     return [
         headlines,
         *lines,
-        "Closer to the target need not mean better answers. `lhts evaluate task` measures those.",
+        "Closer to the target need not mean better answers. To measure those, run lhts evaluate task.",
     ]

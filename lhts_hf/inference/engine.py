@@ -12,6 +12,7 @@ from transformers import TopPLogitsWarper
 
 from ..lm.decoding import Prediction, decode
 from ..lm.length import CALIBRATION_SAMPLES, choose_length_policy, neutral_costs
+from ..lm.network import evaluation_mode
 from ..lm.particle_generation import check_room
 from ..lm.particles import DistinctParticles
 from ..lm.pools import NO_TOKEN
@@ -24,6 +25,7 @@ from .samples import BeamSampler, ParticleSampler, Sampler, Samples, Weighted
 from .stopping import StoppingRows, StopRule, stopped_slots
 
 _NOISE_STRIDE = 4099
+_SCORED_AT_ONCE = 256  # tokens, to bound the table of logits
 _NEVER = -1e4  # the log-probability of a token that is ruled out. It is finite, so that 0 * log 0 is 0.
 
 
@@ -69,6 +71,19 @@ class Engine:
             tokens = pad_sequence(rows, batch_first=True, padding_value=NO_TOKEN).long()
             method = IndependentRows(_follow(tokens, forbidden), tokens.shape[1], [NO_TOKEN])
             totals += decode(method, batch, reference).tables()[2].sum(1).tolist()
+        return totals
+
+    def score_at_once(self, prompts: Sequence[list[int]], outputs: Sequence[list[int]]) -> list[float]:
+        """As `score`, in one pass for each output. That is quicker where outputs are long and prompts share little."""
+        reference = self.model.reference()
+        totals = []
+        with evaluation_mode(reference.network):
+            for prompt, output in zip(prompts, outputs, strict=True):
+                ids = reference.place(torch.tensor([prompt + output]))
+                hidden = reference.hidden_states(ids[:, :-1], torch.ones_like(ids[:, :-1]), torch.ones(1))
+                parts = (table[0, table.shape[1] - len(output) :].split(_SCORED_AT_ONCE) for table in (hidden, ids))
+                steps = [pick(reference.head(h).log_softmax(-1), t.to(h.device)) for h, t in zip(*parts, strict=True)]
+                totals.append(float(torch.cat(steps).double().sum()))
         return totals
 
     def length_cost(self, prompts: Sequence[list[int]], temperature: float, policy: str | None) -> float | None:

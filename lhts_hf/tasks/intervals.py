@@ -8,21 +8,28 @@ from scipy.stats import t as student_t
 
 from ..evaluation.intervals import Estimate
 
+_FEW_GROUPS = 10
+
 
 def quantile(groups: np.ndarray, comparisons: int = 1) -> float:
     """The standard errors in a 95% margin, which holds for this many `comparisons` at once (Bonferroni)."""
     return float(student_t.ppf(1 - 0.025 / comparisons, max(1, int(groups.max()))))
 
 
+def _least_clump(groups: np.ndarray, telling: int) -> float:
+    """How many questions to assume move together. A few `telling` groups cannot show that whole ones do not."""
+    typical_size = float((np.bincount(groups) ** 2).sum()) / len(groups)
+    return max(1.0, typical_size * _FEW_GROUPS / max(telling, _FEW_GROUPS))
+
+
 def share(scores: np.ndarray, groups: np.ndarray) -> Estimate:
     """Wilson's interval, for as many independent questions as the groups are worth."""
     value = float(scores.mean())
-    sizes = np.bincount(groups)
+    telling = min(np.count_nonzero(np.bincount(groups, part)) for part in (scores, 1 - scores))
+    worth = len(scores) / _least_clump(groups, int(telling))
     spread = float((np.bincount(groups, scores - value) ** 2).sum()) / len(scores) ** 2
     if spread > 1e-12:
-        worth = min(len(scores), value * (1 - value) / spread)
-    else:  # the scores cannot tell how alike a group's questions are, so take them to be copies
-        worth = len(scores) ** 2 / float((sizes**2).sum())
+        worth = min(worth, value * (1 - value) / spread)
     pull = quantile(groups) ** 2 / worth
     centre = (value + pull / 2) / (1 + pull)
     margin = float(np.sqrt(pull * value * (1 - value) + pull**2 / 4)) / (1 + pull)
@@ -39,7 +46,8 @@ def difference(first: np.ndarray, second: np.ndarray, groups: np.ndarray, compar
     totals = np.bincount(groups, first - second)
     sizes = np.bincount(groups)
     differing = totals[abs(totals) > 1e-12]
-    made_up = max(1.0, float(np.sqrt((differing**2).mean()) if len(differing) else sizes.mean()))
+    typical_total = float(np.sqrt((differing**2).sum() / max(1, len(differing))))
+    made_up = max(typical_total, _least_clump(groups, len(differing)))
     totals = np.append(totals, [made_up, -made_up])
     sizes = np.append(sizes, [made_up, made_up])
     centre = float(totals.sum() / sizes.sum())

@@ -122,7 +122,7 @@ class Marker:
         """The marker of this name, or the one that suits the answers. It is tried on every question at once."""
         name = name or _fitting_rule([cls("", _text, pattern)._narrowed(question) for question in questions])
         marker = cls(name, _RULES.get(name) or _own_rule(name), pattern)
-        for question in questions[:1] if name == "math" else questions:
+        for question in questions:
             marker._apply(question.answers[0], question)
         return marker
 

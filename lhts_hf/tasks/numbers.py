@@ -63,4 +63,4 @@ def only_number(text: str) -> Fraction | None:
 
 def same_number(found: Fraction, wanted: Fraction) -> bool:
     """A whole number must be met exactly, and any other to about four places, so that 0.33333 is 1/3."""
-    return abs(found - wanted) <= (_TOLERANCE * min(abs(wanted), 1) if wanted.denominator > 1 else 0)
+    return abs(found - wanted) <= (_TOLERANCE * min(abs(wanted), Fraction(1)) if wanted.denominator > 1 else 0)

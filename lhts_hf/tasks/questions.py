@@ -23,7 +23,7 @@ _NAMES = {
         *("answer", "answers", "final_answer", "correct_answer", "answerkey", "answer_key", "target", "gold"),
         *("ground_truth", "expected", "label", "solution", "output", "response", "completion"),
     ),
-    "context": ("context", "passage", "article", "input"),
+    "context": ("context", "passage", "article", "paragraph", "story", "body", "input"),
     "choices": ("choices", "options", "endings"),
 }
 

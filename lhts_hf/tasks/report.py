@@ -24,7 +24,7 @@ def _setting(results: Json) -> str:
 
 def _gap(results: Json, name: str, other: str | None) -> str:
     gap = results["differences"][name].get(other)
-    return points(gap) + " *" * gap["clear"] if gap else ""
+    return points(gap) + "*" * gap["clear"] if gap else ""
 
 
 def _accuracy_table(results: Json) -> list[list[str]]:
@@ -40,7 +40,7 @@ def _accuracy_table(results: Json) -> list[list[str]]:
 def _cost_table(results: Json) -> list[list[str]]:
     columns = {
         "rows": ("model rows", ".0f"),
-        "seconds": ("seconds", ".2f"),
+        "seconds": ("seconds", ".3g"),
         "pass_at_k": ("pass@K", ".1%"),
         "length": ("length", ".0f"),
         "repetition_4": ("rep-4", ".3f"),

@@ -43,6 +43,7 @@ class Runner:
     def __post_init__(self) -> None:
         rows = [(question.where, self.task.prompter.row(question)) for question in self.task.questions]
         self.prompts = whole_prompts(self.model, self.tokenizer, rows, self.options.max_new_tokens)
+        self.model.reference()  # this can load a second model, which is no sampler's cost
         self.stop = StopStrings(self.tokenizer, self.task.prompter.stop_strings())
         sizes = (self.options.max_new_tokens, self.model.end_token_ids, self.options.batch_size)
         self.engine = Engine(self.model, *sizes, paired=False, stop=self.stop if self.stop.strings else None)

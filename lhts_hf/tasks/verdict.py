@@ -5,10 +5,17 @@ import math
 from scipy.stats import norm
 
 from ..files import Json
-from .samplers import OURS
+from .samplers import OURS, TRAINED
 
 _WORTH_FINDING = 0.05  # the gain to plan for where no row leads
 _WORTH_NOTING = 0.1  # a share of replies
+_HOW = {
+    "myopic": "--long_horizon_temperature 1 --myopic_temperature {temperature:g}",
+    "particles": "--long_horizon_temperature {temperature:g} --num_particles {size} --length_policy {length_policy} "
+    "--neutral_repeats {neutral_repeats}",
+    "model": "--long_horizon_temperature {temperature:g}",
+    "model_greedy": "--long_horizon_temperature {temperature:g} --myopic_temperature 0",
+}
 
 
 def percent(estimate: Json) -> str:
@@ -127,6 +134,10 @@ def verdict(results: Json) -> Json:
             lines.append(
                 f"The highest score is that of {_label(results, others[0])}. {_against(results, others[0], [use])}"
             )
+        if use in _HOW:
+            model = " on the base model" if use not in TRAINED and set(TRAINED) & set(results["samplers"]) else ""
+            flags = _HOW[use].format_map(results["settings"] | results["samplers"][use])
+            lines.append(f"To sample this way, run lhts generate{model} with {flags}.")
     ours = next((name for name in others if name in OURS), None)
     if ours is not None and use not in OURS:
         comparison = _against(results, ours, [base, "vote", "beam"])

@@ -1,0 +1,146 @@
+from itertools import combinations
+
+import numpy as np
+import pytest
+
+from lhts_hf.tasks.intervals import difference, share
+from lhts_hf.tasks.markers import Mark, Marker
+from lhts_hf.tasks.options import QuestionOptions
+from lhts_hf.tasks.prompts import Prompter
+from lhts_hf.tasks.questions import Question
+from lhts_hf.tasks.running import Run
+from lhts_hf.tasks.samplers import Outcome, Reply, Setting, decide
+from lhts_hf.tasks.summary import pass_at, summarise
+from lhts_hf.tasks.task import Task
+from lhts_hf.tasks.verdict import questions_needed, verdict
+
+NAMES = ["greedy", "myopic", "vote", "likeliest", "beam", "particles", "particle_vote"]
+
+
+def reply(text="", log_prob=0.0, weight=1.0, rows=5):
+    return Reply(text, log_prob, weight, rows, 5, 0, False)
+
+
+def summary(scores, costs=None):
+    """The results of samplers that got these scores."""
+    count = len(scores["greedy"])
+    questions = [Question("", f"q{index}", ["1"], "", [], {}, {}) for index in range(count)]
+    task = Task(questions, Prompter(QuestionOptions("d")), Marker.fitting(questions[:1]))
+    chosen = {
+        Setting(name, 0.5): [
+            Outcome(reply(), Mark(s, "1"), s, (costs or {}).get(name, 1), 1, []) for s in map(float, own)
+        ]
+        for name, own in scores.items()
+    }
+    settings = {"length_policy": "stepwise", "neutral_repeats": 2}
+    return {"settings": settings, **summarise(task, Run([], list(range(count)), {}, chosen))}
+
+
+@pytest.mark.parametrize(
+    ("groups", "size", "first", "second"),
+    [
+        (12, 1, 0.5, 0.3),
+        (40, 1, 0.97, 0.9),
+        (300, 1, 0.45, 0.4),
+        (30, 5, 0.6, 0.4),
+        (12, 10, 0.1, 0.03),
+        (60, 5, 0.04, 0.02),
+    ],
+)
+def test_intervals_cover_the_truth(groups, size, first, second):
+    random = np.random.default_rng(0)
+    owners = np.arange(groups).repeat(size)
+    covered = []
+    for _ in range(600):  # most questions follow their group, and half of the groups are as hard for both samplers
+        luck = random.random((2, groups))
+        luck[1] = np.where(random.random(groups) < 0.5, luck[0], luck[1])
+        luck = np.where(random.random(len(owners)) < 0.8, luck[:, owners], random.random((2, len(owners))))
+        a, b = (luck < [[first], [second]]).astype(float)
+        found = ((share(a, owners), first), (difference(a, b, owners), first - second))
+        covered.append([estimate["low"] <= truth <= estimate["high"] for estimate, truth in found])
+    assert np.mean(covered, 0).min() > 0.93
+    assert groups < 300 or np.mean(covered, 0).max() < 0.975
+
+
+def test_known_intervals_and_the_ends():
+    many = np.arange(10_000)
+    assert share((many < 2000) * 1.0, many)["low"] == pytest.approx(0.19228, abs=1e-4)  # Wilson's
+    gap = difference((many < 300) * 1.0, ((many >= 100) & (many < 350)) * 1.0, many)
+    assert (gap["value"], gap["low"]) == pytest.approx((0.005, 0.005 - 1.96 * 152**0.5 / 10_002), abs=1e-5)
+    ten = np.arange(10)
+    assert share(np.zeros(10), ten)["high"] == pytest.approx(1 - share(np.ones(10), ten)["low"])
+    assert share(np.zeros(10), ten)["high"] > 0.25
+    assert difference(np.ones(10), np.ones(10), ten)["high"] > 0.1
+
+
+@pytest.mark.parametrize("size", [1, 20])
+def test_a_few_questions_or_contexts_show_no_win(size):
+    for wins in range(1, 6):
+        for groups in (*range(wins, 30), 500):
+            owners = np.arange(groups).repeat(size)
+            assert difference((owners < wins) * 1.0, np.zeros(len(owners)), owners)["low"] <= 0
+
+
+def test_the_best_of_many_equal_rows_is_rarely_named():
+    random = np.random.default_rng(0)
+    owners = np.arange(200)
+    scores = (random.random((300, 7, 200)) < 0.5) * 1.0
+    leads = [(rows[1 + rows[1:].sum(1).argmax()], rows[0], owners) for rows in scores]
+    naive, allowing = (np.mean([difference(*lead, count)["low"] > 0 for lead in leads]) for count in (1, 6))
+    assert allowing < 0.04 < naive
+    lucky = {**dict.fromkeys(NAMES, owners < 100), "particles": (owners >= 10) & (owners < 123)}
+    assert verdict(summary(lucky))["use"] is None
+    assert "could be luck" in verdict(summary(lucky))["lines"][-1]
+    assert verdict(summary({name: lucky[name] for name in ("greedy", "particles")}))["use"] == "particles"
+
+
+def test_the_cheapest_unbeaten_winner_is_named():
+    place = np.arange(200)
+    scores = {"greedy": place < 80, "vote": place < 82, "beam": place < 122, "particles": place < 120}
+    found = verdict(summary(scores, {"vote": 4, "beam": 4, "particles": 2}))
+    said = " ".join(found["lines"])
+    assert found["use"] == "particles"
+    for part in (
+        "greedy: +20.0 points",
+        "+19.0 points",
+        "-1.0 points",
+        "2.0 times the model rows",
+        "--num_particles 1",
+    ):
+        assert part in said
+    assert verdict(summary({**scores, "beam": place < 160}, {"beam": 4}))["use"] == "beam"
+    assert "Use greedy: it clearly" in verdict(summary({"greedy": place < 80, "beam": place < 9}))["lines"][0]
+
+
+def test_the_questions_said_to_be_needed_show_the_lead_four_times_in_five():
+    place = np.arange(100)
+    results = summary({"greedy": place < 10, "particles": (place >= 10) & (place < 25)})
+    needed = questions_needed(results, "particles", 0.05)
+    assert f"about {needed} questions" in verdict(results)["lines"][1]
+    draws = np.random.default_rng(0).random((400, needed))
+    shown = [difference((d > 0.85) * 1.0, (d < 0.1) * 1.0, np.arange(needed))["low"] > 0 for d in draws]
+    assert 0.74 < np.mean(shown) < 0.9
+
+
+def test_votes_and_their_costs():
+    answers = [None, None, "7", "8", "7", "9"]
+    replies = [reply(str(i), log_prob, rows=i + 1) for i, log_prob in enumerate([-1, -2, -5, -3, -4, -0.5])]
+    marks = [Mark(float(answer == "7"), answer) for answer in answers]
+
+    def outcome(*setting, replies=replies):
+        found = decide(Setting(*setting), replies, marks, 12.0)
+        return found.reply.text, found.score, found.rows, found.seconds
+
+    assert outcome("vote", 1, 6) == ("4", 1, 21, 12)
+    assert outcome("vote", 1, 4) == ("3", 0, 10, 8)
+    assert outcome("likeliest", 1, 5) == ("0", 0, 15, 10)
+    assert outcome("myopic") == ("0", 2 / 6, 3.5, 2)
+    pool = [own._replace(weight=w) for own, w in zip(replies, [1, 0.4, 0.1, 0.3, 0.1, 0.1], strict=True)]
+    assert outcome("particle_vote", 1, 5, replies=pool) == ("3", 0, 1, 12)
+    assert outcome("particles", 1, 5, replies=pool) == ("0", 0, 1, 12)
+
+
+def test_pass_at_k_is_the_mean_over_all_subsets():
+    scores = [0, 1, 0, 0.5, 1, 0]
+    for k in range(1, 7):
+        assert pass_at(scores, k) == pytest.approx(np.mean([max(part) for part in combinations(scores, k)]))
