@@ -35,7 +35,7 @@ def opened(url):
     options = webdriver.ChromeOptions()
     options.binary_location = CHROMIUM
     is_root = hasattr(os, "geteuid") and os.geteuid() == 0
-    for flag in [*_FLAGS.split(), "disable-sync", "window-size=1100,1000", *(["no-sandbox"] if is_root else [])]:
+    for flag in [*_FLAGS.split(), "disable-sync", "window-size=1200,1100", *(["no-sandbox"] if is_root else [])]:
         options.add_argument(f"--{flag}")
     options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     options.set_capability("goog:loggingPrefs", {"performance": "ALL"})

@@ -132,6 +132,7 @@ class Playground:
             asked = gr.State([])
             earlier = gr.Textbox(label="The chat so far", interactive=False, visible=False, elem_id="history")
             prompt = gr.Textbox(label="Prompt", autofocus=True, elem_id="prompt")
+            gr.Examples(list(_CHAT_EXAMPLES if can_chat else _TEXT_EXAMPLES), prompt)
             with gr.Row():
                 start = gr.Button("Compare", variant="primary", elem_id="compare")
                 stop = gr.Button("Stop", elem_id="stop")
@@ -147,7 +148,6 @@ class Playground:
                     shown += [reply, figures]
                     keeps.append((keep, reply))
             controls = self._controls()
-            gr.Examples(list(_CHAT_EXAMPLES if can_chat else _TEXT_EXAMPLES), prompt)
 
             inputs = [prompt, history, *controls]
             running = gr.on([start.click, prompt.submit], self.compare, inputs, [asked, *shown], show_progress="hidden")
