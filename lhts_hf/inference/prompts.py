@@ -51,7 +51,8 @@ def whole_prompts(
     prompts = []
     for where, row in rows:
         ids = next(tokenize(row, where))["input_ids"]
-        remedy = f"The prompt at {where} has {len(ids) - 1} tokens. Shorten it, or lower --max_new_tokens."
+        length = len(ids) - len(model.config.start_tokens)
+        remedy = f"The prompt at {where} has {length} tokens. Shorten it, or lower --max_new_tokens."
         check_context(len(ids) + new_tokens, model.config.context_length, remedy)
         prompts.append(ids)
     return prompts
