@@ -29,8 +29,9 @@ _MEASUREMENTS = 3
 class TrainOptions(LoadingOptions):
     model: str = option(DEFAULT_MODEL, "A Hub id or folder: a stock causal LM, or an LHTS checkpoint to train further.")
     dataset: list[str] | None = option(None, "Files, a folder or a Hub data set. With none, the base model is sampled.")
-    eval_dataset: list[str] | None = option(None, "Data for eval_loss.")
+    eval_dataset: list[str] | None = option(None, "Held-out data, for eval_loss and the gain.")
     eval_split: str | None = option(None, "The split of --eval_dataset, or else of --dataset, for eval_loss.")
+    chat: bool = option(False, "Read each text or prompt as a user's message, and any completion as the reply.")
     lora_rank: int = option(8, "0 trains all weights.")
     lora_target_modules: list[str] | None = option(
         None, "The layers that get LoRA, such as q_proj v_proj. By default every linear layer that can."
@@ -49,6 +50,25 @@ class TrainOptions(LoadingOptions):
         if self.lora_target_modules and not self.lora_rank:
             raise ValueError("--lora_target_modules needs LoRA, and --lora_rank 0 trains all weights. Remove one.")
         check_whole("elbo_steps", self.elbo_steps, 0)
+
+
+def _as_chat(row: Flags, columns: list[str]) -> Flags:
+    return {
+        "messages": [
+            {"role": role, "content": row[name]} for role, name in zip(("user", "assistant"), columns, strict=False)
+        ]
+    }
+
+
+def _load_rows(options: TrainOptions, source: list[str], split: str | None) -> "Prepared":
+    from ..data.loading import load_rows
+
+    rows = load_rows(source, **{**options.reader_options(), "split": split})
+    first = next(iter(rows)) if options.chat else {}
+    columns = [name for name in ("text", "prompt", "completion") if name in first]
+    if not columns or not all(isinstance(first[name], str) for name in columns):
+        return rows
+    return rows.map(_as_chat, fn_kwargs={"columns": columns}, remove_columns=columns)
 
 
 def _resumed_source(given: Flags) -> str | None:
@@ -150,9 +170,10 @@ def _conclude(trainer: "LHTSTrainer", options: TrainOptions, measured_on: str) -
     model = ["--model", str(trainer.args.output_dir)]
     temperature = f"{trainer.schedule.low:g}"
     prompt = ["--chat", "--prompt", "Name a colour."] if card.get("chat") else ["--prompt", "The"]
-    held_out = ["--prompts", (options.eval_dataset or ["HELD_OUT_PROMPTS"])[0]] if options.dataset else []
+    held_out = ["--dataset", (options.eval_dataset or ["HELD_OUT_PROMPTS"])[0]] if options.dataset else []
+    held_out += ["--chat"] if held_out and options.chat else []
     generate = ["lhts", "generate", *model, "--long_horizon_temperature", temperature, "--compare_myopic", *prompt]
-    evaluate = ["lhts", "evaluate", *model, "--temperatures", temperature, *held_out]
+    evaluate = ["lhts", "evaluate", *model, "--long_horizon_temperature", temperature, *held_out]
     print(f"Saved to {trainer.args.output_dir}. {verdict(card.get('watched'), measured_on)}")
     print(f"Next, read its samples:\n  {shlex.join(generate)}")
     print(f"Then compare it with the best myopic temperature, with repetition and length:\n  {shlex.join(evaluate)}")
@@ -165,7 +186,6 @@ def run(argv: list[str]) -> None:
     print_help_if_asked(argv, "train", text, [TrainOptions, LHTSOptions], TRAINER_FLAGS)
     from transformers import PrinterCallback, ProgressCallback
 
-    from ..data.loading import load_rows
     from ..evaluation.progress import PlainProgress
     from ..training.arguments import LHTSTrainingArguments
     from ..training.data_setup import choose_source
@@ -180,11 +200,10 @@ def run(argv: list[str]) -> None:
     read_resume_flag(given)
     if options.eval_split and not (options.eval_dataset or options.dataset):
         raise ValueError("--eval_split needs --eval_dataset or --dataset.")
-    dataset = load_rows(options.dataset, **options.reader_options()) if options.dataset else None
+    dataset = _load_rows(options, options.dataset, options.dataset_split) if options.dataset else None
     held_out = None
     if options.eval_dataset or options.eval_split:
-        reader = {**options.reader_options(), "split": options.eval_split}
-        held_out = load_rows(options.eval_dataset or options.dataset or [], **reader)
+        held_out = _load_rows(options, options.eval_dataset or options.dataset or [], options.eval_split)
 
     sampled = choose_source(settings, dataset) != "corpus"
     model, peft_config = _load_model(options, asked_for, prepare_device(training_device(given)).type == "cpu")

@@ -22,7 +22,7 @@ _REFUSED = {
 class LHTSTrainingArguments(LHTSOptions, TrainingArguments):
     """`TrainingArguments` with the settings of LHTS, which docs/training.md lists."""
 
-    learning_rate: float | None = option(None, "By default 1.5e-3 with LoRA, and 1e-4 without.")  # type: ignore[assignment]
+    learning_rate: float | None = option(None, "By default 1.5e-3 with LoRA (6e-4 on own samples), else 1e-4.")  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         self.check_lhts_options()

@@ -111,7 +111,8 @@ class LHTSTrainer(LanguageModelTrainer):
         for network in (model, model.reference().network):
             fuse_activations(network)
         if args.learning_rate is None:
-            args.learning_rate = 1.5e-3 if model.config.kind == "adapter" else 1e-4
+            with_lora = 6e-4 if self.plan.source == "model" else 1.5e-3
+            args.learning_rate = with_lora if model.config.kind == "adapter" else 1e-4
         if self.args.accelerator_config.dispatch_batches is None:  # dispatching joins batches, whose widths differ
             self.args.accelerator_config.dispatch_batches = False
         super().__init__(model, args, data_collator or collate, train_dataset, eval_dataset, tokenizer, **kwargs)

@@ -195,3 +195,13 @@ def test_a_terminal_gets_the_same_text_as_a_stream(lhts, monkeypatch, particles)
     main(command.split())
     assert "".join(parts) == whole
     assert len(parts) > 12
+
+
+def test_chat_makes_messages_of_lines_of_text(lhts):
+    Path("lines.txt").write_text("a\nb\n")
+    Path("chats.jsonl").write_text(
+        "".join(json.dumps({"messages": [{"role": "user", "content": t}]}) + "\n" for t in "ab")
+    )
+    for name, data in (("lines", "lines.txt --chat"), ("chats", "chats.jsonl")):
+        lhts(f"train --model base --dataset {data} --output_dir {name} --max_new_tokens 4 --elbo_steps 0 {QUICK}")
+    assert_close(weights("lines"), weights("chats"), atol=0, rtol=0)
