@@ -31,9 +31,14 @@ def probe_ids(network: Network, rows: int, length: int) -> Tensor:
 
 def _agree(found: Tensor, expected: Tensor, network: Network) -> bool:
     """Whether these differ only as two orders of the same arithmetic do."""
-    is_coarse = torch.finfo(network.dtype).bits < 32 or getattr(network, "is_quantized", False)
-    error = (found.to(expected.device).float() - expected.float()).norm()
-    return found.shape == expected.shape and not error > (0.1 if is_coarse else 3e-4) * expected.float().norm()
+    if found.shape != expected.shape:
+        return False
+    expected = expected.float()
+    errors = found.to(expected) - expected
+    if torch.finfo(network.dtype).bits < 32 or getattr(network, "is_quantized", False):
+        # Rounding can send a token to another expert, so the typical token counts, and not the worst.
+        return not (errors.norm(dim=-1) / expected.norm(dim=-1)).median() > 0.1
+    return not errors.norm() > (3e-4 if expected.is_cpu else 1e-2) * expected.norm()  # a GPU may multiply in TF32
 
 
 def _has_weights(network: Network) -> bool:
@@ -99,11 +104,15 @@ def _decodes_rightly(policy: Policy, ids: Tensor, alone: Tensor, lengths: list[i
     decoder = BatchDecoder(policy, prompts.at(torch.ones(len(ids))))
     rows = torch.arange(len(ids))
     ends = torch.tensor(lengths) - 1
+    found = []
+    expected = []
     for parents in ([1, 0, 1], [2, 1]):
         rows = rows[parents]
         ends = ends[parents] + 1
         decoder.advance(torch.tensor(parents), ids[rows, ends])
-    return _agree(decoder.hidden, alone[rows, ends], policy.network)
+        found.append(decoder.hidden)
+        expected.append(alone[rows, ends])
+    return _agree(torch.cat(found), torch.cat(expected), policy.network)
 
 
 def _find_traits(network: Network) -> Traits:

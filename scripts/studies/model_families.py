@@ -241,11 +241,17 @@ def table(results: dict[str, dict[str, str]]) -> str:
     for cells in sorted(groups, key=lambda cells: (-cells.count("yes"), cells)):
         lines.append(f"| {' | '.join(cells)} | {len(groups[cells])}: {', '.join(groups[cells])} |")
     unbuilt = [family for family, result in results.items() if "built" in result]
+    pending = [family for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if family not in results]
     return (
         f"With transformers {transformers.__version__}, in float32 on a CPU:\n\n" + "\n".join(lines) + "\n\n"
         f"Not tried, because the script's small sizes give no stock model that runs ({len(unbuilt)}): "
-        f"{', '.join(unbuilt)}.\n"
+        f"{', '.join(unbuilt)}.\n" + (f"\nNot run ({len(pending)}): {', '.join(pending)}.\n" if pending else "")
     )
+
+
+def write_page(results: dict[str, dict[str, str]]) -> None:
+    introduction = PAGE.read_text(encoding="utf-8").split(MARKER)[0]
+    write_text(PAGE, f"{introduction}{MARKER}\n\n{table(dict(sorted(results.items())))}")
 
 
 def main() -> None:
@@ -267,8 +273,7 @@ def main() -> None:
             results[family] = try_family(family)
             print(family, {name: value for name, value in results[family].items() if value != "yes"}, flush=True)
             write_text(options.progress, json.dumps(results, indent=1))
-    introduction = PAGE.read_text(encoding="utf-8").split(MARKER)[0]
-    write_text(PAGE, f"{introduction}{MARKER}\n\n{table(dict(sorted(results.items())))}")
+            write_page(results)
 
 
 if __name__ == "__main__":
