@@ -12,6 +12,7 @@ from .replies import decode_jobs
 
 WORKERS = 2  # so that one long batch does not hold up everything that comes after it
 DEFAULT_MAX_LENGTH = 8192
+_GATHER_SECONDS = 0.02  # a free worker waits this long for the rest of a burst of requests
 _BATCH_TOKENS = 32_768  # rows times length, past which a batch takes in no further job. This bounds its cache.
 
 
@@ -94,7 +95,7 @@ class Scheduler:
             if len(self._waiting) >= self.limits.max_queue:
                 raise QueueFullError(f"{len(self._waiting)} requests are waiting, which is the limit. Try again later.")
             self._waiting.append(job)
-            self._changed.notify()
+            self._changed.notify_all()
 
     def _fit_together(self, jobs: list[Job]) -> bool:
         """A seeded job runs alone, because the rest of a batch changes how its numbers are rounded."""
@@ -105,9 +106,10 @@ class Scheduler:
         return rows <= self.limits.max_rows and length <= self.max_length and rows * length <= _BATCH_TOKENS
 
     def _take_batch(self) -> list[Job]:
-        """Wait for the oldest job, and take with it all that fit. Empty once the scheduler is closed."""
+        """Wait for the oldest job, and take with it all that fit. Empty if they have gone in the meantime."""
         with self._changed:
             self._changed.wait_for(lambda: self._closed or any(not job.cancelled for job in self._waiting))
+            self._changed.wait_for(lambda: self._closed, _GATHER_SECONDS)
             batch: list[Job] = []
             for job in self._waiting:
                 if not job.cancelled and (not batch or self._fit_together([*batch, job])):

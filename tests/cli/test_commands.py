@@ -44,7 +44,20 @@ def weights(folder):
 
 @pytest.mark.parametrize(
     "command",
-    ["", "train", "generate", "evaluate", "export", "publish", "train diffusion", "evaluate elbo", "evaluate mauve"],
+    [
+        "",
+        "train",
+        "generate",
+        "evaluate",
+        "export",
+        "publish",
+        "train diffusion",
+        "evaluate elbo",
+        "evaluate mauve",
+        "serve",
+        "playground",
+        "harness",
+    ],
 )
 def test_help_imports_nothing_heavy(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "lhts_hf", *command.split(), "--help"]

@@ -141,6 +141,7 @@ def test_requests_at_the_same_time_keep_their_own_temperatures_and_seeds(server)
         for body in reversed(bodies):
             replies.append(pool.submit(complete, server, **body))
             wait_until(lambda: sum(server.scheduler.load().values()) == len(replies))
+            wait_until(lambda: server.scheduler.load()["running"] == min(len(replies), WORKERS))
         gate.open()
         assert [reply.result().choices[0].text for reply in reversed(replies)] == alone
     assert 4 in gate.rows  # the greedy ones shared a batch
