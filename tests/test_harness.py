@@ -63,6 +63,14 @@ def test_a_full_context_is_scored_exactly_up_to_its_last_token():
     torch.testing.assert_close(logits, torch.cat([tiny.logits(model, ids[:-1]), tiny.logits(model, ids[1:])[-1:]]))
 
 
+@pytest.mark.filterwarnings("error:These rows fill")
+def test_with_no_start_token_a_full_context_fits():
+    model = LHTSForCausalLM.from_base(tiny.base())
+    model.config.start_token_id = None
+    ids = [1 + index for index in range(48)]
+    torch.testing.assert_close(tiny.logits(model, ids, 1.0), tiny.base()(torch.tensor([ids])).logits[0])
+
+
 @pytest.mark.parametrize("kind", [HFLM, HarnessModel])
 @pytest.mark.parametrize("task", [{}, {"do_sample": False, "temperature": 0}, {"do_sample": True}])
 def test_particles_replace_a_tasks_greedy_decoding(checkpoint, kind, task):

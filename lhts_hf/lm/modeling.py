@@ -216,7 +216,7 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
         if (
             only_scores
             and width == self.config.context_length
-            and (input_ids[:, 0] != self.config.start_token_id).any()
+            and add_start_tokens(input_ids, None, self.config.start_token_id).shift
         ):
             return self._score_full_context(input_ids, temperatures)
         input_ids, mask, added = self._place_slots(input_ids, attention_mask, position_ids, cache, temperatures)
