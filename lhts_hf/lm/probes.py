@@ -14,6 +14,9 @@ from .placement import is_offloaded
 from .policy import Policy
 from .prefix import pad_left
 
+# These pass the short trials below, and then differ from their stock models in scripts/studies/model_families.py.
+_KNOWN_TO_DIFFER = ("moss_transcribe_diarize", "prophetnet")
+
 
 @contextmanager
 def probing(network: Network) -> Iterator[Policy]:
@@ -55,6 +58,8 @@ def check_wrapped(q: Policy) -> None:
     if not _has_weights(network):
         return
     refusal = f"{_name(network)} cannot be given a long horizon temperature"
+    if network.config.model_type in _KNOWN_TO_DIFFER:
+        raise ValueError(f"{refusal}: its results would differ from the stock model's.")
     ids = q.place(probe_ids(network, 1, 4)).repeat(3, 1)
     if q.start_token_id is not None:
         ids[:, 0] = q.start_token_id
