@@ -105,13 +105,15 @@ class Policy:
         self, input_ids: Tensor, position_ids: Tensor, temperatures: Tensor, logits_to_keep: int | Tensor, **kwargs: Any
     ) -> CausalLMOutputWithPast:
         """Logits in float32 as a stock model returns them. This works even where `head` would not."""
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         if self.lookahead is None:
             kwargs["logits_to_keep"] = logits_to_keep
             output = self._call(self.network, input_ids, position_ids, temperatures, **kwargs)
-            logits = output.logits.float()
+            is_whole = output.logits.shape[1] == input_ids.shape[1]  # a few families ignore `logits_to_keep`
+            is_ignored = is_whole and (isinstance(kept, slice) or len(kept) != input_ids.shape[1])
+            logits = (output.logits[:, kept] if is_ignored else output.logits).float()
         else:
             output = self.body(input_ids, position_ids, temperatures, **kwargs)
-            kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
             layer = self.network.get_output_embeddings()
             logits = layer(output["last_hidden_state"].to(input_ids.device)[:, kept].to(layer.weight.dtype)).float()
             logits = finish_logits(logits, self.network.config.get_text_config())

@@ -117,6 +117,8 @@ def _decodes_rightly(policy: Policy, ids: Tensor, alone: Tensor, lengths: list[i
         decoder.advance(torch.tensor(parents), ids[rows, ends])
         found.append(decoder.hidden)
         expected.append(alone[rows, ends])
+    if decoder.use_cache and decoder.cache is None:  # it has another name, as RWKV's `state` has
+        return False
     return _agree(torch.cat(found), torch.cat(expected), policy.network)
 
 
