@@ -22,7 +22,7 @@ from torch import nn
 from transformers import PrinterCallback, get_linear_schedule_with_warmup
 
 from lhts_hf import LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments
-from lhts_hf.cli.machine import best_device
+from lhts_hf.cli.machine import best_device, prepare_device
 from lhts_hf.evaluation.intervals import mean
 from lhts_hf.evaluation.summaries import text_figures
 from lhts_hf.files import Json
@@ -36,9 +36,9 @@ RELEASE = Path(__file__).parents[2] / "model_cards/lhts-text8"
 T = 0.5
 PROMPT = 16
 LENGTH = 48
-ROWS = 64
+ROWS = 32
 POOL = 8
-HELD_OUT = 4096
+HELD_OUT = 1024
 OWN: Json = {"sample_source": "model"}
 RECIPES: dict[str, Json] = {
     "myopic samples, horizon 3": {"horizon": 3},
@@ -64,7 +64,7 @@ def load(text: Path) -> tuple[LHTSForCausalLM, list[list[int]], list[list[int]]]
     """The untrained character model, and prompts to train on and to measure on."""
     model = LHTSForCausalLM.from_base(RELEASE / "reference")
     model.config.length_policy = "exact"
-    nn.Module.to(model, best_device())
+    nn.Module.to(model, prepare_device(best_device()))
     tokenizer = own_tokenizer(LHTSForCausalLM.from_pretrained(RELEASE))
     assert tokenizer is not None
     ids = tokenizer(text.read_text(encoding="utf-8")[:330_000], add_special_tokens=False, verbose=False).input_ids
@@ -73,7 +73,7 @@ def load(text: Path) -> tuple[LHTSForCausalLM, list[list[int]], list[list[int]]]
 
 
 def measure(model: LHTSForCausalLM, prompts: list[list[int]], sampler: Sampler | ParticleSampler) -> Json:
-    samples = Engine(model, LENGTH, [], 2048).sample(prompts, sampler)
+    samples = Engine(model, LENGTH, [], 512).sample(prompts, sampler)
     return {"elbo": samples.elbo(T, 0).tolist(), **text_figures(samples, len(prompts))}
 
 
@@ -102,6 +102,7 @@ def train(model: LHTSForCausalLM, prompts: list[list[int]], run: Run, steps: int
     distils = settings.pop("distil", False)
     settings |= {"max_steps": 1, "learning_rate": 0.0} if distils else {"max_steps": steps, "learning_rate": run.rate}
     settings |= {"per_device_train_batch_size": ROWS, "save_strategy": "no", "disable_tqdm": True, "chunk_size": 4096}
+    settings["use_cpu"] = model.device.type == "cpu"
     rows = [{"input_ids": prompt, "labels": [-100] * len(prompt)} for prompt in prompts[: steps * ROWS]]
     with tempfile.TemporaryDirectory() as folder:
         args = LHTSTrainingArguments(folder, **{"sample_source": "myopic", **settings})
@@ -133,8 +134,8 @@ def attempt(text: Path, run: Run) -> Json:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="330,000 characters of text8.")
-    parser.add_argument("--budgets", type=int, nargs="+", default=[300_000, 1_500_000])
-    parser.add_argument("--rates", type=float, nargs="+", default=[1.5e-3, 5e-3])
+    parser.add_argument("--budgets", type=int, nargs="+", default=[400_000])
+    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 3e-3])
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--output", type=Path, default=Path("outputs/ablations"))
     options = parser.parse_args()

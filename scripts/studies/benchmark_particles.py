@@ -29,14 +29,15 @@ from torch.profiler import ProfilerActivity, profile
 from lhts_hf import LHTSForCausalLM
 from lhts_hf.cli.machine import reuse_freed_memory
 from lhts_hf.data.loading import iter_rows
-from lhts_hf.evaluation.intervals import mean, ratio
-from lhts_hf.evaluation.summaries import excess_repetition, text_figures
+from lhts_hf.evaluation.intervals import jackknife, mean, ratio
+from lhts_hf.evaluation.summaries import excess_repetition, text_columns, text_figures
 from lhts_hf.files import Json, write_text
 from lhts_hf.hub.card import show
 from lhts_hf.hub.tokenizers_by_name import own_tokenizer
 from lhts_hf.inference.engine import Engine
 from lhts_hf.inference.prompts import prompts_from_rows
 from lhts_hf.inference.samples import ParticleSampler, Sampler, Samples
+from lhts_hf.lm.length import interpolate_costs
 from lhts_hf.lm.prefix import pad_left
 
 ROOT = Path(__file__).parents[2]
@@ -50,11 +51,14 @@ FIXED: Json = {"max_new_tokens": NEW_TOKENS, "eos_token_id": None, "pad_token_id
 METHODS = {"distinct": "#d55e00", "resampling": "#cc79a7", "best of": "#0072b2", "beams": "#555555"}
 
 
+def git(*arguments: str) -> bytes:
+    return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, check=True).stdout
+
+
 @cache
 def old_code() -> tempfile.TemporaryDirectory[str]:
     folder = tempfile.TemporaryDirectory()
-    archive = subprocess.run(["git", "archive", "615e58b:lhts_hf", "lm"], cwd=ROOT, capture_output=True, check=True)
-    subprocess.run(["tar", "-x", "-C", folder.name], input=archive.stdout, check=True)
+    subprocess.run(["tar", "-x", "-C", folder.name], input=git("archive", "615e58b:lhts_hf", "lm"), check=True)
     sys.path.append(folder.name)
     return folder
 
@@ -192,6 +196,7 @@ def chat(options: argparse.Namespace) -> None:
     model = LHTSForCausalLM.from_base(CHAT_MODEL, dtype="float32")
     prompts = read_prompts(model, options.prompts, options.num_prompts or 48, None)
     ends = model.end_token_ids
+    costs = json.loads(git("show", "615e58b:model_cards/lhts-smollm2-135m-instruct/config.json"))["length_costs"]
 
     def own(sampler: Sampler | ParticleSampler) -> Json:
         samples = Engine(model, 128, ends, 96).sample(prompts, sampler)
@@ -200,9 +205,7 @@ def chat(options: argparse.Namespace) -> None:
     def resampled() -> Json:
         """Its cost is that of one prompt at a time: K rows until the pool's last particle ends."""
         old = resampling(model)
-        old.config.length_costs = json.loads(
-            (ROOT / "model_cards/lhts-smollm2-135m-instruct/config.json").read_bytes()
-        )["length_costs"]
+        old.config.length_costs = costs
         found: Json = {"tokens": [], "log_probs": [], "rows": []}
         for begin in range(0, len(prompts), 4):
             ids, mask, _ = pad_left(prompts[begin : begin + 4], model.config.start_token_id)
@@ -216,6 +219,8 @@ def chat(options: argparse.Namespace) -> None:
     runs = {f"myopic {t}": partial(own, Sampler(None, t)) for t in (T, 0.25, 0)}
     for n in (0, 2, 4):
         runs[f"distinct 4, neutral repeats {n}"] = partial(own, ParticleSampler(T, 4, neutral_repeats=n))
+    cost = float(interpolate_costs(costs, torch.tensor([T])))
+    runs["distinct 4, neutral policy"] = partial(own, ParticleSampler(T, 4, cost))
     results: dict[str, Samples] = {}
     for name, run in {**runs, "resampling 8": resampled}.items():
         results[name] = samples = Samples(end_token_ids=ends, **once(options.output / f"chat {name}.json", run))
@@ -223,8 +228,12 @@ def chat(options: argparse.Namespace) -> None:
         sweep = [found for key, found in results.items() if key.startswith("myopic")]
         cells = [show(figures["log_likelihood"]), show(figures["length"], 0), show(figures["stopped"])]
         cells += [show(figures["repetition_4"], 3), show(excess_repetition(samples, sweep, len(prompts), 4), 3)]
-        cost = ratio(np.array(samples.rows), np.array([len(row) for row in samples.tokens]))
-        print(f"| {name} | {' | '.join(cells)} | {show(cost, 1)} |", flush=True)
+        rows = ratio(np.array(samples.rows), np.array([len(row) for row in samples.tokens]))
+        print(f"| {name} | {' | '.join(cells)} | {show(rows, 1)} |", flush=True)
+    columns = {name: text_columns(samples, len(prompts))["log_likelihood"] for name, samples in results.items()}
+    for name in (name for name in results if name.startswith("distinct")):
+        lead = jackknife(lambda a, b, c, d: a / b - c / d, *columns[name], *columns["resampling 8"])
+        print(f"{name}, less resampling 8: {show(lead, 3)} in log p a token")
 
 
 def plot(options: argparse.Namespace) -> None:
