@@ -91,9 +91,9 @@ def test_each_particle_stops_by_its_own_text(policy):
 
 def test_stop_strings_end_each_particle():
     model, tokenizer = LHTSForCausalLM.from_base(tiny.base(initializer_range=0.05)), tiny.tokenizer()
-    options = {"stop_strings": list("abcdefgh"), "tokenizer": tokenizer, "eos_token_id": None, "pad_token_id": 0}
+    options = {"stop_strings": list("ABCDEFGH"), "tokenizer": tokenizer, "eos_token_id": None, "pad_token_id": 0}
     output = model.generate(
         torch.tensor([[40]]), num_particles=4, num_return_sequences=20, max_new_tokens=45, **options
     )
     for text in tokenizer.batch_decode(output[:, 1:], skip_special_tokens=True):
-        assert [char in "abcdefgh" for char in text] == [False] * (len(text) - 1) + [True]
+        assert [char in "ABCDEFGH" for char in text] == [False] * (len(text) - 1) + [True]
