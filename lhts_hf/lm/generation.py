@@ -225,7 +225,7 @@ class LHTSGenerationMixin(GenerationMixin):
         return {**inputs, **own}
 
     def _supports_default_dynamic_cache(self) -> bool:  # type: ignore[override]
-        return self.language_model._supports_default_dynamic_cache()
+        return self.language_model._supports_default_dynamic_cache()  # type: ignore[misc]
 
     def _get_logits_processor(  # type: ignore[override]
         self, generation_config: GenerationConfig, **kwargs: Any

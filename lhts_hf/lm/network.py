@@ -1,7 +1,7 @@
 """A stock causal LM taken apart into its body and its output layer, so that logits can be made a few at a time."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -48,13 +48,13 @@ def body_of(network: Network) -> nn.Module:
 
 
 @cache
-def _takes_positions(model_class: Any) -> bool:
-    return "position_ids" in inspect.signature(model_class.forward).parameters
+def _takes_positions(forward: Callable[..., object]) -> bool:
+    return "position_ids" in inspect.signature(forward).parameters
 
 
 def call_with_positions(module: nn.Module, position_ids: Tensor, **inputs: Any) -> Any:
     """Call a model, with `position_ids` if it takes them. Those that do not, such as BLOOM, read the mask."""
-    if _takes_positions(module.__class__):
+    if _takes_positions(module.__class__.forward):
         inputs["position_ids"] = position_ids
     return module(**inputs, return_dict=True)
 

@@ -68,7 +68,7 @@ def load(text: Path) -> tuple[LHTSForCausalLM, list[list[int]], list[list[int]]]
     tokenizer = own_tokenizer(LHTSForCausalLM.from_pretrained(RELEASE))
     assert tokenizer is not None
     ids = tokenizer(text.read_text(encoding="utf-8")[:330_000], add_special_tokens=False, verbose=False).input_ids
-    prompts = [[model.config.start_token_id, *ids[i : i + PROMPT]] for i in range(0, len(ids) - PROMPT, PROMPT)]
+    prompts = [[*model.config.start_tokens, *ids[i : i + PROMPT]] for i in range(0, len(ids) - PROMPT, PROMPT)]
     return model, prompts[HELD_OUT:], prompts[:HELD_OUT]
 
 

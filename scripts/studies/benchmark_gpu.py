@@ -17,7 +17,7 @@ from lhts_hf.lm.base_models import checksums
 
 T = 0.5
 NEW_TOKENS = 64
-LENGTH = {"max_new_tokens": NEW_TOKENS, "eos_token_id": None, "pad_token_id": 0}
+LENGTH: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "eos_token_id": None, "pad_token_id": 0}
 
 
 class Clock(TrainerCallback):
@@ -46,7 +46,7 @@ def extra_gigabytes(call: Callable[[], object]) -> float:
 
 
 def compare(calls: dict[str, Callable[[], object]]) -> None:
-    ratios = latencies({name: lambda turn, call=call: call() for name, call in calls.items()}, 3)  # type: ignore[misc]
+    ratios = latencies({name: lambda turn, call=call: call() for name, call in calls.items()}, 3)
     for name, call in calls.items():
         costs = f"{waits_per_token(call):.1f} waits a token, {extra_gigabytes(call):.2f} GB"
         print(f"{name}: {show(ratios[name])} of the first's latency, {costs}", flush=True)
@@ -61,7 +61,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}. Checksums take {seconds(lambda: checksums(base)):.1f} s.")
     for length in (2000, 64):
         ids = torch.randint(3, 32000, (1, length), device="cuda")
-        ids[0, 0] = model.config.start_token_id
+        ids[0, 0] = base.config.bos_token_id
         stock = partial(base.generate, ids, attention_mask=torch.ones_like(ids), **LENGTH)
         own = partial(model.generate, ids, long_horizon_temperature=T, **LENGTH)
         sample = partial(stock, do_sample=True, temperature=T, top_k=0)

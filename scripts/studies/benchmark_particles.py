@@ -166,7 +166,7 @@ def latency(options: argparse.Namespace) -> None:
     release = LHTSForCausalLM.from_pretrained(ROOT / "model_cards/lhts-gpt2")
     for name, sampler, size in (("untrained", model, None), ("lhts-gpt2", release, None), ("lhts-gpt2, 8", release, 8)):
         own = partial(sampler.generate, long_horizon_temperature=0.8, num_particles=size, **FIXED)
-        headline[name] = lambda turn, own=own: own(prompts[turn, None])  # type: ignore[misc]
+        headline[name] = lambda turn, own=own: own(prompts[turn, None])
     costs = latencies(headline, 12)
     print("\n".join(f"{name}: {show(cost)} times stock latency" for name, cost in costs.items()), flush=True)
     write_text(options.output / "latency.json", json.dumps(latencies(calls, 2) | costs))
@@ -216,13 +216,14 @@ def chat(options: argparse.Namespace) -> None:
             found["rows"] += (8 * (output.particles[..., ids.shape[1] :] >= 0).sum(2).amax(1)).tolist()
         return found
 
-    runs = {f"myopic {t}": partial(own, Sampler(None, t)) for t in (T, 0.25, 0)}
+    runs: dict[str, Callable[[], Json]] = {f"myopic {t}": partial(own, Sampler(None, t)) for t in (T, 0.25, 0)}
     for n in (0, 2, 4):
         runs[f"distinct 4, neutral repeats {n}"] = partial(own, ParticleSampler(T, 4, neutral_repeats=n))
     cost = float(interpolate_costs(costs, torch.tensor([T])))
     runs["distinct 4, neutral policy"] = partial(own, ParticleSampler(T, 4, cost))
+    runs["resampling 8"] = resampled
     results: dict[str, Samples] = {}
-    for name, run in {**runs, "resampling 8": resampled}.items():
+    for name, run in runs.items():
         results[name] = samples = Samples(end_token_ids=ends, **once(options.output / f"chat {name}.json", run))
         figures = text_figures(samples, len(prompts))
         sweep = [found for key, found in results.items() if key.startswith("myopic")]

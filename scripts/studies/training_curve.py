@@ -74,7 +74,8 @@ def main() -> None:
             gain = report(f"{name}: {run['seconds'] / 60:.0f} minutes, {run['tokens']:,} tokens", found)
             points.append((run["seconds"] / 60, gain["value"], gain["high"] - gain["value"]))
         if points:
-            axes.errorbar(*zip(*points, strict=True), fmt=style, elinewidth=0.7, label=name)
+            minutes, gains, margins = zip(*points, strict=True)
+            axes.errorbar(minutes, gains, margins, fmt=style, elinewidth=0.7, label=name)
     axes.set(xlabel="minutes of training, sampling included", ylabel=f"nats over myopic {T} in 32 tokens", xlim=0)
     axes.legend(loc="center right", fontsize=8)
     figure.savefig(options.output / "training_curve.png", dpi=110)
