@@ -151,9 +151,8 @@ class Trial:
             "forced_eos_token_id": None,
             "pad_token_id": 0,
         }
-        return self.model.generate(
-            ids, attention_mask=mask, long_horizon_temperature=0.5, return_dict_in_generate=True, **shared | options
-        )
+        shared |= {"long_horizon_temperature": 0.5, "return_dict_in_generate": True, **options}
+        return self.model.generate(ids, attention_mask=mask, **shared)
 
     def forward(self) -> None:
         found = stock_logits(self.model, OPENING[1:], long_horizon_temperature=0.5)
