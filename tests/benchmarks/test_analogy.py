@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -69,6 +70,7 @@ def test_the_figures_of_a_system_with_known_answers(bank):
     class Known:
         """Right when greedy on distinct questions, validly wrong when greedy on duplicates, and else off the point."""
 
+        model = SimpleNamespace(config=SimpleNamespace(start_tokens=[0]))
         encode = staticmethod(lambda text, room: [0, text])
         decode = staticmethod("".join)
 

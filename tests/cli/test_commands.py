@@ -4,6 +4,7 @@ import shlex
 import socket
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -199,13 +200,13 @@ def test_training_on_prompts_uses_the_models_own_samples_and_explains_itself(lht
 
 
 @pytest.mark.parametrize("particles", ["", "--num_particles 4"])
-def test_a_terminal_gets_the_same_text_as_a_stream(lhts, monkeypatch, particles):
+def test_a_terminal_gets_the_same_text_as_a_stream(lhts, particles):
     command = (
         f"generate --model base --prompt abc --long_horizon_temperature 0.7 --max_new_tokens 12 --seed 1 {particles}"
     )
     whole, parts = lhts(command), []
-    monkeypatch.setattr(sys, "stdout", SimpleNamespace(isatty=lambda: True, write=parts.append, flush=lambda: None))
-    main(command.split())
+    with redirect_stdout(SimpleNamespace(isatty=lambda: True, write=parts.append, flush=lambda: None)):
+        main(command.split())
     assert "".join(parts) == whole
     assert len(parts) > 12
 
