@@ -11,6 +11,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 _SMALL = 1 << 16  # weights with fewer entries gain nothing
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+# On Intel processors, the default kernel is the faster one for up to this many rows times a transposed weight.
+_FEW_ROWS = 32 if "Intel" in str(getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name")) else 0
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -37,7 +39,14 @@ class FrozenLinear(TorchFunctionMode):
             # GPT-2's Conv1D calls addmm, with the weight transposed.
             x, weight, bias = args if func is linear else (args[1], args[2], args[0])
             is_plain = type(weight) in (Tensor, torch.nn.Parameter) and (bias is None or bias.ndim == 1)
-            if is_plain and weight.numel() >= _SMALL and x.numel() and not torch.compiler.is_compiling():
+            is_fast = func is not linear and len(x) <= _FEW_ROWS and not autocast_dtype(x.device)
+            if (
+                is_plain
+                and not is_fast
+                and weight.numel() >= _SMALL
+                and x.numel()
+                and not torch.compiler.is_compiling()
+            ):
                 return self._linear(x, weight, bias, transposed=func is not linear)
         return func(*args, **(kwargs or {}))
 
