@@ -1,21 +1,17 @@
-"""Timing calls against each other."""
+"""Timing calls against each other, on a CPU."""
 
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
-import torch
 
 from lhts_hf.evaluation.intervals import Estimate, mean
 
 
 def seconds(call: Callable[[], object]) -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
     start = time.perf_counter()
     call()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
     return time.perf_counter() - start
 
 
@@ -24,5 +20,5 @@ def latencies(calls: Mapping[str, Callable[[int], object]], rounds: int) -> dict
 
     A call is given the round's number. One more round comes first, to warm up the kernels.
     """
-    times = np.array([[seconds(lambda: call(turn)) for call in calls.values()] for turn in range(rounds + 1)])[1:]  # noqa: B023
+    times = np.array([[seconds(partial(call, turn)) for call in calls.values()] for turn in range(rounds + 1)])[1:]
     return {name: mean(column / times[:, 0]) for name, column in zip(calls, times.T, strict=True)}

@@ -94,3 +94,14 @@ def test_sharing_the_opening_changes_neither_the_states_nor_their_gradient(famil
     assert_close(found, expected, atol=1e-3, rtol=1e-3)
     slopes = [torch.autograd.grad(states.sin().mean(), weights) for states in (found, expected)]
     assert_close(*slopes, atol=1e-4, rtol=1e-2)
+
+
+def test_evaluation_repeats_and_rows_at_temperature_one_or_of_one_token_are_harmless(tmp_path):
+    for length in (1, 5):
+        parts = {"peft_config": tiny.lora(), "eval_dataset": tiny.rows(4)}
+        settings = {"sample_source": "model", "temperatures": [0.5, 1.0], "max_new_tokens": length}
+        trainer = tiny.trainer(tmp_path / str(length), None, tiny.rows(), parts=parts, **settings)
+        trainer.train()
+        assert trainer.args.horizon == 16
+        assert trainer.evaluate()["eval_loss"] == trainer.evaluate()["eval_loss"]
+        assert tiny.logits(trainer.model).isfinite().all()
