@@ -1,5 +1,6 @@
 """`lhts serve`."""
 
+import logging
 import os
 import warnings
 from dataclasses import dataclass
@@ -105,6 +106,9 @@ def run(argv: list[str]) -> None:
         if not defaults.num_particles:
             warn_about_training(scheduler.model.config, torch.tensor([defaults.long_horizon_temperature]))
         name = options.served_model_name or options.model
+        requests = logging.getLogger("uvicorn.access")
+        requests.addHandler(logging.StreamHandler())
+        requests.setLevel(logging.INFO)
         with scheduler:
             print(f"Serving {name} at {url}/v1", flush=True)
-            web_server(api.Api(scheduler, name, defaults).app(), listener, options.api_key, log=True).run([listener])
+            web_server(api.Api(scheduler, name, defaults).app(), listener, options.api_key).run([listener])

@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
+from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from .decoders import BatchDecoder, Decoder, TreeDecoder, UnpaddedDecoder
 from .network import evaluation_mode, traits_of
@@ -89,6 +90,8 @@ def decode(method: Method[State], prompts: Prompts, p: Policy, q: Policy | None 
 
     To run q_T with no p beside it, give it as `p`.
     """
+    if is_fsdp_managed_module((q or p).network):  # processes would take different numbers of steps, and hang
+        raise ValueError("A model that FSDP has sharded cannot sample this way. Save it, and load it whole.")
     prompts = Prompts(*(part.cpu() for part in prompts))
     with evaluation_mode(p.network), evaluation_mode((q or p).network), p.fast_products():
         predictor = Predictor(p, q, prompts, method.branches)

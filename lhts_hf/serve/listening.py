@@ -75,8 +75,8 @@ class Guarded:
         await (self.app if refusal is None else refusal.response())(scope, receive, send)
 
 
-def web_server(app: ASGIApp, listener: socket.socket, api_key: str | None = None, log: bool = False) -> uvicorn.Server:
+def web_server(app: ASGIApp, listener: socket.socket, api_key: str | None = None) -> uvicorn.Server:
     """A server for `app`. `run([listener])` starts it."""
     guarded = Guarded(app, is_local(address(listener)), api_key)
-    level = "info" if log else "warning"
-    return uvicorn.Server(uvicorn.Config(guarded, ws="none", log_level=level, timeout_graceful_shutdown=3))
+    # uvicorn's own logging setup would close every other handler in the process.
+    return uvicorn.Server(uvicorn.Config(guarded, ws="none", log_config=None, timeout_graceful_shutdown=3))

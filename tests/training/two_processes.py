@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import datasets
+import pytest
 import tiny
 import tiny_images
 import torch
@@ -107,6 +108,8 @@ def sharded_step(folder, family, grouped, shard):
         fully_shard(model, mesh=mesh)
         assert all(isinstance(weight, DTensor) for weight in model.parameters())
         assert model.get_input_embeddings().weight.to_local().shape == (32, 16)
+        with pytest.raises(ValueError, match="FSDP has sharded"):
+            model.generate(torch.tensor([[5, 6]]), long_horizon_temperature=0.6, num_particles=2, max_new_tokens=2)
     trainer.compute_loss(model, batch).backward()
     whole = {name: w.grad.full_tensor() if shard else w.grad for name, w in model.named_parameters()}
     weights = {name: w.full_tensor() if shard else w for name, w in model.state_dict().items()}
