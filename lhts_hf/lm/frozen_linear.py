@@ -11,8 +11,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 _SMALL = 1 << 16  # weights with fewer entries gain nothing
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_PROCESSOR: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
 # On Intel processors, the default kernel is the faster one for up to this many rows times a transposed weight.
-_FEW_ROWS = 32 if "Intel" in str(getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name")) else 0
+_FEW_ROWS = 32 if "Intel" in str(_PROCESSOR.get("cpu_name")) else 0
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

@@ -164,9 +164,12 @@ def latency(options: argparse.Namespace) -> None:
     calls = gpt2_calls(model, prompts, SIZES)
     headline = {name: calls[name] for name in ("stock", "distinct 8", "resampling 8")}
     release = LHTSForCausalLM.from_pretrained(ROOT / "model_cards/lhts-gpt2")
+
+    def own(sampler: LHTSForCausalLM, size: int | None, turn: int) -> object:
+        return sampler.generate(prompts[turn, None], long_horizon_temperature=0.8, num_particles=size, **FIXED)
+
     for name, sampler, size in (("untrained", model, None), ("lhts-gpt2", release, None), ("lhts-gpt2, 8", release, 8)):
-        own = partial(sampler.generate, long_horizon_temperature=0.8, num_particles=size, **FIXED)
-        headline[name] = lambda turn, own=own: own(prompts[turn, None])
+        headline[name] = partial(own, sampler, size)
     costs = latencies(headline, 12)
     print("\n".join(f"{name}: {show(cost)} times stock latency" for name, cost in costs.items()), flush=True)
     write_text(options.output / "latency.json", json.dumps(latencies(calls, 2) | costs))
@@ -179,9 +182,8 @@ def _time_and_memory(prompts_path: str, name: str, factor: int) -> tuple[float, 
     call = partial(gpt2_calls(model, torch.tensor(prompts), (8,), max_new_tokens=NEW_TOKENS * factor)[name], 0)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         call()
-    changes = sorted(
-        (e.start_ns(), e.nbytes()) for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"
-    )  # type: ignore[union-attr]
+    events = trace.profiler.kineto_results.events()
+    changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
     return seconds(call), float(np.cumsum([size for _, size in changes]).max())
 
 
