@@ -1,4 +1,4 @@
-"""Timing calls against each other, on a CPU."""
+"""Timing calls against each other. A call must not return before its device has finished."""
 
 import time
 from collections.abc import Callable, Mapping
