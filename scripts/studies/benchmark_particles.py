@@ -29,7 +29,7 @@ from torch.profiler import ProfilerActivity, profile
 from lhts_hf import LHTSForCausalLM
 from lhts_hf.cli.machine import reuse_freed_memory
 from lhts_hf.data.loading import iter_rows
-from lhts_hf.evaluation.intervals import jackknife, mean, ratio
+from lhts_hf.evaluation.intervals import Estimate, jackknife, mean, ratio
 from lhts_hf.evaluation.summaries import excess_repetition, text_columns, text_figures
 from lhts_hf.files import Json, write_text
 from lhts_hf.hub.card import show
@@ -158,6 +158,19 @@ def gpt2_calls(
     return calls
 
 
+def chat_release_latency() -> Estimate | None:
+    release = LHTSForCausalLM.from_pretrained(ROOT / "model_cards/lhts-smollm2-135m-instruct", dtype="float32")
+    stock = LHTSForCausalLM.from_base(CHAT_MODEL, dtype="float32").language_model
+    chat_row = {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}
+    ids = torch.tensor(prompts_from_rows(release, own_tokenizer(release), [chat_row], 1, None, 32))
+    same: Json = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 32, "eos_token_id": None}
+    calls = {
+        "stock": lambda turn: stock.generate(ids, do_sample=True, temperature=T, top_k=0, **same),
+        "release": lambda turn: release.generate(ids, long_horizon_temperature=T, **same),
+    }
+    return latencies(calls, 12)["release"]
+
+
 def latency(options: argparse.Namespace) -> None:
     model = gpt2()
     prompts = torch.tensor(read_prompts(model, options.prompts, 13, 11))
@@ -170,7 +183,7 @@ def latency(options: argparse.Namespace) -> None:
 
     for name, sampler, size in (("untrained", model, None), ("lhts-gpt2", release, None), ("lhts-gpt2, 8", release, 8)):
         headline[name] = partial(own, sampler, size)
-    costs = latencies(headline, 12)
+    costs = latencies(headline, 12) | {"the chat release": chat_release_latency()}
     print("\n".join(f"{name}: {show(cost)} times stock latency" for name, cost in costs.items()), flush=True)
     write_text(options.output / "latency.json", json.dumps(latencies(calls, 2) | costs))
 

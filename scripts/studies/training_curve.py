@@ -38,10 +38,11 @@ def main() -> None:
     parser.add_argument("prompts", help="Held-out chat rows.")
     parser.add_argument("--checkpoints", type=Path, nargs="+", required=True, help="Of one run, in order.")
     parser.add_argument("--others", type=Path, nargs="*", default=[], help="Models from other recipes.")
+    parser.add_argument("--num_prompts", type=int, default=160)
     parser.add_argument("--output", type=Path, default=Path("outputs/training_curve"))
     options = parser.parse_args()
     last, tokenizer = load_for_inference(str(options.checkpoints[-1]), None)
-    prompts = prompts_from_rows(last, tokenizer, iter_rows(options.prompts), None, None, NEW_TOKENS)
+    prompts = prompts_from_rows(last, tokenizer, iter_rows(options.prompts), options.num_prompts, None, NEW_TOKENS)
     cost = Engine(last, NEW_TOKENS, []).elbo_length_cost(prompts, T)
     baseline = once(options.output / "myopic.json", partial(measure, last, prompts, Sampler(None, T), cost))
 
