@@ -54,6 +54,11 @@ def main() -> None:
         return gain
 
     report(f"myopic {T}", baseline)
+    for lower in (0.45, 0.4, 0.35):
+        found = once(
+            options.output / f"myopic {lower}.json", partial(measure, last, prompts, Sampler(None, lower), cost)
+        )
+        report(f"myopic {lower}", found)
     figure = Figure(figsize=(6.5, 4), layout="constrained")
     axes = figure.subplots()
     axes.axhline(0, color="black", linewidth=0.8)
