@@ -68,6 +68,8 @@ def main() -> None:
         level = report(f"{size} particles", found)["value"]
         axes.axhline(level, color="#555555", linestyle=":", linewidth=0.8)
         axes.annotate(f"{size} particles, untrained", (1, level), (0, 3), textcoords="offset points", fontsize=8)
+    steered = partial(measure, last, prompts[:PARTICLE_PROMPTS], ParticleSampler(T, 4, cost), cost)
+    report("4 particles, steered by the last checkpoint", once(options.output / "4 steered.json", steered))
     for folders, style in ((options.others, "s"), (options.checkpoints, "o-")):
         points = []
         for folder in folders:
@@ -83,7 +85,7 @@ def main() -> None:
             minutes, gains, margins = zip(*points, strict=True)
             axes.errorbar(minutes, gains, margins, fmt=style, elinewidth=0.7, label=name)
     axes.set(xlabel="minutes of training, sampling included", ylabel=f"nats over myopic {T} in 32 tokens", xlim=0)
-    axes.legend(loc="center right", fontsize=8)
+    axes.legend(loc="lower right", fontsize=8)
     figure.savefig(options.output / "training_curve.png", dpi=110)
 
 
