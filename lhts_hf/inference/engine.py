@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import TopPLogitsWarper
 
+from ..lm.decoders import Encoder, encode_opening
 from ..lm.decoding import Prediction, decode
 from ..lm.length import CALIBRATION_SAMPLES, choose_length_policy, neutral_costs
 from ..lm.network import evaluation_mode
@@ -45,6 +46,7 @@ class Engine:
     paired: bool = True
     on_progress: Callable[[int], object] = lambda rows: None
     stop: StopRule | None = None  # ends an output, as the end tokens do
+    encode: Encoder = encode_opening  # for `sample`
 
     def sample(
         self, prompts: Sequence[list[int]], sampler: Sampler | ParticleSampler | BeamSampler, copies: int = 1
@@ -121,7 +123,7 @@ class Engine:
             own = myopic[begin : begin + len(batch.input_ids)]
             choose = self._chooser(sampler, own, begin, policies[0].head.weight.device)
             method = StoppingRows(choose, self.max_new_tokens, self.end_token_ids, stop=self.stop)
-            trace = decode(method, batch, *policies)
+            trace = decode(method, batch, *policies, encode=self.encode)
             live, tokens, *terms = (table.cpu() for table in trace.tables())
             samples.tokens += [row[kept].tolist() for row, kept in zip(tokens, live, strict=True)]
             samples.rows += (len(policies) * live.sum(1)).tolist()
@@ -163,7 +165,8 @@ class Engine:
         reference = self.model.reference()
         check_room(reference, 1, size)
         for _, batch in self._batches(prompts, 1.0, size):
-            beams = decode(BeamSearch(size, self.max_new_tokens, self.end_token_ids, self.stop), batch, reference)
+            method = BeamSearch(size, self.max_new_tokens, self.end_token_ids, self.stop)
+            beams = decode(method, batch, reference, encode=self.encode)
             samples.tokens += [_unpadded(row) for row in beams.ended.tokens[:, 0].tolist()]
             samples.log_probs += beams.ended.log_probs[:, 0].tolist()
             samples.rows += beams.rows_run.tolist()
@@ -187,7 +190,7 @@ class Engine:
             method = DistinctParticles(size, *settings, generator=generator)
             if self.stop is not None:
                 method.should_stop = partial(stopped_slots, self.stop)
-            state = decode(method, batch, *policies)
+            state = decode(method, batch, *policies, encode=self.encode)
             pool, winners, log_normalizers = method.result(state)
             samples.tokens += [_unpadded(row) for row in winners.tokens[:, 0].tolist()]
             samples.log_probs += winners.log_probs[:, 0].tolist()

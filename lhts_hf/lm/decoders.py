@@ -3,6 +3,7 @@
 Bookkeeping stays on the CPU, so that a step never waits for the device.
 """
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -18,6 +19,7 @@ from .prefix import Prompts, positions_of
 WORTH_SHARING = 16  # tokens
 # Families whose attention follows only the mask and the positions. The tests compare each with its stock model.
 TREE_FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo2", "phi", "qwen2", "qwen3", "qwen3_moe")
+Encoder = Callable[[Policy, Prompts], Cache | None]  # a cache of some of the prompts' first columns, never of all
 
 
 class Decoder(Protocol):
@@ -66,11 +68,11 @@ def encode_opening(policy: Policy, prompts: Prompts) -> Cache | None:
 class BatchDecoder:
     """Each row is a row of the network's batch. Equal prompts are encoded once, and so is an opening that all have."""
 
-    def __init__(self, policy: Policy, prompts: Prompts) -> None:
+    def __init__(self, policy: Policy, prompts: Prompts, encode: Encoder = encode_opening) -> None:
         self.policy = policy
         self.batch, self.seats = distinct_prompts(prompts)  # `seats` says where in `batch` each row is
         self.use_cache = traits_of(policy.network).caches
-        self.cache = encode_opening(policy, self.batch) if self.use_cache else None
+        self.cache = encode(policy, self.batch) if self.use_cache else None
         known = 0 if self.cache is None else self.cache.get_seq_length()
         self._feed(self.batch.input_ids.shape[1] - known, is_first=True)
 

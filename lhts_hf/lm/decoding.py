@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
-from .decoders import BatchDecoder, Decoder, TreeDecoder, UnpaddedDecoder
+from .decoders import BatchDecoder, Decoder, Encoder, TreeDecoder, UnpaddedDecoder, encode_opening
 from .network import evaluation_mode, traits_of
 from .policy import Policy
 from .prefix import Prompts
@@ -44,7 +44,7 @@ class Method(Protocol[State]):
 class Predictor:
     """p and, if given, q_T on the same rows, in as few passes as the model allows."""
 
-    def __init__(self, p: Policy, q: Policy | None, prompts: Prompts, branches: int) -> None:
+    def __init__(self, p: Policy, q: Policy | None, prompts: Prompts, branches: int, encode: Encoder) -> None:
         self.p = p
         self.q = q
         self.temperatures = prompts.temperatures
@@ -57,12 +57,14 @@ class Predictor:
             passes = [(policy, at_one if policy.prefix is None else prompts) for policy in (p, q) if policy is not None]
         wants_tree = len(prompts.input_ids) == 1 and 1 < branches <= _LARGEST_TREE
         self.tree = wants_tree and all(TreeDecoder.supports(policy) for policy, _ in passes)
-        self.decoders = [self._decoder(policy, rows) for policy, rows in passes]
+        self.decoders = [self._decoder(policy, rows, encode) for policy, rows in passes]
 
-    def _decoder(self, policy: Policy, prompts: Prompts) -> Decoder:
+    def _decoder(self, policy: Policy, prompts: Prompts, encode: Encoder) -> Decoder:
         if self.tree:
             return TreeDecoder(policy, prompts.input_ids[0, prompts.attention_mask[0] == 1], prompts.temperatures)
-        return (BatchDecoder if traits_of(policy.network).pads else UnpaddedDecoder)(policy, prompts)
+        if traits_of(policy.network).pads:
+            return BatchDecoder(policy, prompts, encode)
+        return UnpaddedDecoder(policy, prompts)
 
     def predict(self) -> Prediction:
         hidden = self.decoders[0].hidden
@@ -85,7 +87,9 @@ class Predictor:
         self.temperatures = self.temperatures[extension.parents]
 
 
-def decode(method: Method[State], prompts: Prompts, p: Policy, q: Policy | None = None) -> State:
+def decode(
+    method: Method[State], prompts: Prompts, p: Policy, q: Policy | None = None, *, encode: Encoder = encode_opening
+) -> State:
     """Run `method` until it extends no row. Rows that it does not extend cost nothing from then on.
 
     To run q_T with no p beside it, give it as `p`.
@@ -94,7 +98,7 @@ def decode(method: Method[State], prompts: Prompts, p: Policy, q: Policy | None 
         raise ValueError("A model that FSDP has sharded cannot sample this way. Save it, and load it whole.")
     prompts = Prompts(*(part.cpu() for part in prompts))
     with evaluation_mode(p.network), evaluation_mode((q or p).network), p.fast_products():
-        predictor = Predictor(p, q, prompts, method.branches)
+        predictor = Predictor(p, q, prompts, method.branches, encode)
         state = method.init(prompts)
         while True:
             state, extension = method.step(state, predictor.predict())

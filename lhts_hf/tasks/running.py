@@ -1,7 +1,7 @@
 """Running the samplers on a task, a batch at a time, through a journal."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from ..evaluation.journal import Journal, batch_seed
 from ..evaluation.metrics import repeats
 from ..files import Json
+from ..inference.encoded import EncodedPrompts
 from ..inference.engine import Engine
 from ..inference.prompts import whole_prompts
 from ..inference.samples import BeamSampler, ParticleSampler, Sampler
@@ -66,20 +67,28 @@ class Runner:
         distinct = list(dict.fromkeys(draws.values()))
         order = sorted(indices, key=lambda index: -len(self.prompts[index]))  # a lack of memory then shows at once
         found: dict[Setting, dict[int, Outcome]] = {setting: {} for setting in settings}
-        for number, draw in enumerate(distinct, 1):
-            size = max(1, self.options.batch_size // draw.size)
-            title = f"{'Picking' if picks else 'Measuring'} {number}/{len(distinct)}, {draw.label}"
-            with tqdm(total=len(order), desc=title, unit="question") as progress:
-                for begin in range(0, len(order), size):
-                    batch = order[begin : begin + size]
-                    drawn = journal.recall([*draw, batch], partial(self._draw, draw, batch))
-                    for index, stored in zip(batch, drawn["replies"], strict=True):
-                        replies = [Reply(**reply) for reply in stored]
-                        marks = [self.task.marker(reply.text, self.task.questions[index]) for reply in replies]
-                        for setting in (setting for setting in settings if draws[setting] == draw):
-                            found[setting][index] = decide(setting, replies, marks, drawn["seconds"] / len(batch))
-                    progress.update(len(batch))
+        title = f"{'Picking' if picks else 'Measuring'}, {len(order)} questions by {len(distinct)} samplers"
+        with tqdm(total=len(order) * len(distinct), desc=title, unit="answer", smoothing=0) as progress:
+            for draw, batch, encoded in self._batches(distinct, order):
+                progress.set_postfix_str(draw.label)
+                drawn = journal.recall([*draw, batch], partial(self._draw, draw, batch, encoded))
+                for index, stored in zip(batch, drawn["replies"], strict=True):
+                    replies = [Reply(**reply) for reply in stored]
+                    marks = [self.task.marker(reply.text, self.task.questions[index]) for reply in replies]
+                    for setting in (setting for setting in settings if draws[setting] == draw):
+                        found[setting][index] = decide(setting, replies, marks, drawn["seconds"] / len(batch))
+                progress.update(len(batch))
         return {setting: [outcomes[index] for index in indices] for setting, outcomes in found.items()}
+
+    def _batches(self, draws: list[Setting], order: list[int]) -> Iterator[tuple[Setting, list[int], EncodedPrompts]]:
+        """All draws answer a block of questions before any goes on, so that each prompt is read once."""
+        for first in range(0, len(order), self.options.batch_size):
+            block = order[first : first + self.options.batch_size]
+            encoded = EncodedPrompts(self.model, [self.prompts[index] for index in block])
+            for draw in draws:
+                size = max(1, self.options.batch_size // draw.size)
+                for begin in range(0, len(block), size):
+                    yield draw, block[begin : begin + size], encoded
 
     def _sampler(self, draw: Setting) -> Sampler | ParticleSampler | BeamSampler:
         name, temperature, size = draw
@@ -94,14 +103,14 @@ class Runner:
         cost = self.length_costs[temperature]
         return ParticleSampler(temperature, size, cost, self.neutral_repeats, False, run_on=name == "particle_vote")
 
-    def _draw(self, draw: Setting, batch: list[int]) -> Json:
+    def _draw(self, draw: Setting, batch: list[int], encoded: EncodedPrompts) -> Json:
         """The replies to a batch of questions, unmarked, so that a journal serves any marker."""
         sampler = self._sampler(draw)
         copies = draw.size if draw.sampler == "myopic" else 1
-        engine = replace(self.engine, seed=batch_seed(self.options.seed, batch[0]))
-        began = time.perf_counter()
+        engine = replace(self.engine, seed=batch_seed(self.options.seed, batch[0]), encode=encoded)
+        began = time.perf_counter() + encoded.seconds_saved
         samples = engine.sample([self.prompts[index] for index in batch], sampler, copies)
-        seconds = time.perf_counter() - began
+        seconds = time.perf_counter() + encoded.seconds_saved - began  # as if this sampler ran alone
         replies: list[list[Mapping[str, object]]] = [[] for _ in batch]
         for place, tokens in enumerate(samples.tokens):
             replies[place // copies].append(self._reply(tokens, samples.log_probs[place], 1, samples.rows[place]))
