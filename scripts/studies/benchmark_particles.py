@@ -269,7 +269,7 @@ def plot(options: argparse.Namespace) -> None:
         axes.set(title=title, xlabel="latency, as a multiple of one stock sample", ylabel=f"nats over myopic {T}")
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter("{x:g}")
-        axes.legend()
+        axes.legend(loc="lower right")
     figure.savefig(options.output / "particles.png", dpi=110)
 
 
