@@ -46,7 +46,7 @@ RUNS: dict[str, tuple[str, str | Path, str]] = {
     "mawps": ("mawps", MODEL, f"{SEARCHES} {T} 0.1"),
     "svamp": ("svamp", MODEL, f"{SEARCHES} {T} 0.1"),
     "xquad": ("xquad", MODEL, f"{SEARCHES} {T} 0.1"),
-    "mawps-weighted": ("mawps", MODEL, f"{SEARCHES.replace(' particles ', ' particle_vote ')} {T} 0.5"),
+    "svamp-weighted": ("svamp", MODEL, f"{SEARCHES.replace(' particles ', ' particle_vote ')} {T} 0.5"),
     "mawps-trained": ("mawps", TRAINED, f"{ONE_SAMPLE} {T} 0.25"),
     "mawps-release": ("mawps", RELEASE, f"{ONE_SAMPLE} {T} 0.5"),
     "xquad-release": ("xquad", RELEASE, f"{ONE_SAMPLE} {T} 0.5"),
@@ -88,8 +88,8 @@ def measure(name: str, more: Sequence[str]) -> None:
     output = OUTPUT / f"{name}.json"
     if not output.exists():
         progress = output.with_suffix(".progress.jsonl")
-        if name == "mawps-weighted" and not progress.exists():  # its rivals have answered already
-            shutil.copy(OUTPUT / "mawps.progress.jsonl", progress)
+        if name == "svamp-weighted" and not progress.exists():  # its rivals have answered already
+            shutil.copy(OUTPUT / "svamp.progress.jsonl", progress)
         flags = [*(READING if "xquad" in questions else SUMS), *shlex.split(samplers), *more]
         source = ["--model", model, "--dataset", OUTPUT / f"{questions}.jsonl", "--chat", "--num_picking", "0"]
         lhts("evaluate", "task", *source, *flags, "--keep_progress", "--output", output)
