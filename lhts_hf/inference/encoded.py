@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from transformers import Cache
@@ -49,8 +50,9 @@ class EncodedPrompts:
         places = {key: place for place, key in enumerate(_keys(self._decoder.batch))}
         rows = torch.tensor([places[key] for key in _keys(prompts)])
         cache = copy.copy(held)
-        cache.layers = [copy.copy(layer) for layer in held.layers]
-        for layer in cache.layers:
+        layers: list[Any] = [copy.copy(layer) for layer in held.layers]  # all hold keys and values, as it is plain
+        cache.layers = layers
+        for layer in layers:
             layer.keys = layer.keys[rows.to(layer.keys.device), :, -width:-1]
             layer.values = layer.values[rows.to(layer.values.device), :, -width:-1]
         self.seconds_saved += len(rows) * self._seconds_each
