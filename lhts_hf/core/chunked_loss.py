@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+# At a low T many slopes are denormal in float32, which makes a matrix product many times slower on Intel processors.
+_NEGLIGIBLE = 1e-25
+
 
 class Distribution(NamedTuple):
     """softmax(head(hidden) * inverse_temperatures), for hidden (tokens, width) and inverse temperatures (tokens,)."""
@@ -99,6 +102,7 @@ def chunked_loss(
             slope = log_q.exp_().mul_(soft + hard).addcmul_(target, -soft).scatter_add_(1, tokens[part, None], -hard)
             if gaps is not None:
                 slope.addcmul_(gaps, outer / unit)
+            torch.hardshrink(slope, _NEGLIGIBLE, out=slope)
         del log_teacher, target, gaps
         found = torch.autograd.grad(logits, [hidden, *parameters], slope)
         for gradient, addition in zip([gradients[0][part], *gradients[1:]], found, strict=True):

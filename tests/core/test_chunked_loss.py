@@ -59,3 +59,14 @@ def test_huge_weights_do_not_overflow_a_half_precision_head():
     ).total.backward()
     assert student.hidden.grad.isfinite().all()
     assert student.hidden.grad.abs().max() > 1e5
+
+
+def test_no_denormal_slope_reaches_the_head():
+    logits = torch.tensor([[0.0, -1.0, -23.0]], requires_grad=True)  # at T = 0.25, the last has probability 1e-40
+    student = Distribution(torch.clone, logits, torch.tensor([4.0]))
+    one = torch.ones(1)
+    options = {"teacher_weight": 0, "kl_beta": 0, "chunk_size": 1}
+    chunked_loss(student, student, [], torch.tensor([0]), one, one, **options).total.backward()
+    slope = 4 * torch.tensor(-4.0).sigmoid()
+    torch.testing.assert_close(logits.grad[0, :2], torch.stack([-slope, slope]))
+    assert logits.grad[0, 2] == 0
