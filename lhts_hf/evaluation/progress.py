@@ -26,6 +26,8 @@ class PlainProgress(TrainerCallback):
     ) -> None:
         self.first_step = state.global_step + 1  # it includes calibration, so the pace is taken from its end
         self.began = self.printed = time.monotonic()
+        if state.global_step == 0 and state.is_world_process_zero:
+            print("The first step also calibrates the run, so it takes longer than the others.", flush=True)
 
     def _say(self, state: TrainerState, *facts: str) -> None:
         self.printed = time.monotonic()

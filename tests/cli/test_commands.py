@@ -191,6 +191,7 @@ def test_training_on_prompts_uses_the_models_own_samples_and_explains_itself(lht
     figure = f"{gain['value']:.2f} ± {gain['high'] - gain['value']:.2f} nats"
     assert f"step 3/3, gain over myopic temperature {figure}" in printed
     assert re.search(r"step 2/3, about \d+ s left, loss", printed)
+    assert printed.index("The first step also calibrates") < printed.index("step 1/3")
     assert re.search(f"The model .* myopic temperature.* {figure} at T = 0.5", printed)
     assert "{" not in printed
     assert "[long horizon T=0.5]" in lhts("", *shlex.split(re.search(r"lhts (generate .*)", printed)[1]))
