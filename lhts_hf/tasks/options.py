@@ -8,6 +8,7 @@ from ..options import check_whole, checked_temperatures, option
 SAMPLERS = ("greedy", "myopic", "vote", "likeliest", "beam", "particles", "particle_vote", "model", "model_greedy")
 MARKERS = ("number", "choice", "text", "contains", "math")
 DEFAULT_TEMPERATURE = 0.5
+DEFAULT_PARTICLE_TEMPERATURE = 0.1  # as accurate as 0.5 for under half of the rows: docs/accuracy.md
 DEFAULT_MYOPIC_TEMPERATURES = (0.3, 0.7)
 DEFAULT_PARTICLES = 4
 
@@ -59,7 +60,9 @@ class QuestionOptions:
 class SamplerOptions:
     samplers: list[str] | None = option(None, f"Some of {', '.join(SAMPLERS)}. By default all that apply.")
     long_horizon_temperature: list[float] | None = option(
-        None, f"One or more values of T, for particles and a trained model. By default {DEFAULT_TEMPERATURE}."
+        None,
+        f"One or more values of T. By default {DEFAULT_PARTICLE_TEMPERATURE} for particles, and {DEFAULT_TEMPERATURE} "
+        "for their vote and a trained model.",
     )
     num_particles: list[int] | None = option(
         None, f"One or more values of K: particles, beams, and samples in a vote. By default {DEFAULT_PARTICLES}."

@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 from ..lm.configuration import LHTSConfig
 from .markers import Mark
-from .options import DEFAULT_MYOPIC_TEMPERATURES, DEFAULT_PARTICLES, DEFAULT_TEMPERATURE, SAMPLERS, SamplerOptions
+from .options import (
+    DEFAULT_MYOPIC_TEMPERATURES,
+    DEFAULT_PARTICLE_TEMPERATURE,
+    DEFAULT_PARTICLES,
+    DEFAULT_TEMPERATURE,
+    SAMPLERS,
+    SamplerOptions,
+)
 
 OURS = ("particles", "particle_vote", "model", "model_greedy")
 TRAINED = ("model", "model_greedy")
@@ -66,7 +73,8 @@ def list_settings(options: SamplerOptions, config: LHTSConfig) -> list[Setting]:
     low, high = config.trained_temperatures or (DEFAULT_TEMPERATURE, DEFAULT_TEMPERATURE)
     temperatures: dict[str, Sequence[float]] = {
         **dict.fromkeys(FROM_MYOPIC, options.myopic_temperatures or DEFAULT_MYOPIC_TEMPERATURES),
-        **dict.fromkeys(OURS, options.long_horizon_temperature or [DEFAULT_TEMPERATURE]),
+        "particles": options.long_horizon_temperature or [DEFAULT_PARTICLE_TEMPERATURE],
+        "particle_vote": options.long_horizon_temperature or [DEFAULT_TEMPERATURE],
         **dict.fromkeys(TRAINED, options.long_horizon_temperature or [min(max(DEFAULT_TEMPERATURE, low), high)]),
     }
     sizes = sorted(set(options.num_particles or [DEFAULT_PARTICLES]))

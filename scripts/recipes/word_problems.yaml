@@ -7,7 +7,7 @@ horizon: 16
 lora_rank: 8
 learning_rate: 5.0e-4
 max_new_tokens: 48
-max_steps: 64
+max_steps: 44
 per_device_train_batch_size: 16
 bf16: false
 logging_steps: 2

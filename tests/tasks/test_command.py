@@ -61,6 +61,10 @@ def test_greedy_gets_the_marks_that_transformers_own_replies_earn(capsys):
     printed = capsys.readouterr().out
     found = results()
     assert list(found["figures"]["accuracy"]) == STOCK
+    assert [found["samplers"][name]["label"] for name in ("particles", "particle_vote")] == [
+        "4 particles at T = 0.1",
+        "vote of 4 particles at T = 0.5",
+    ]
     assert found["figures"]["accuracy"]["greedy"]["value"] == 9 / 12
     rows = {name: estimate["value"] for name, estimate in found["figures"]["rows"].items()}
     assert rows["vote"] == rows["likeliest"] == pytest.approx(4 * rows["myopic"])
@@ -136,7 +140,7 @@ def test_a_checkpoint_adds_its_own_rows_and_the_others_are_its_bases(calls):
 
 def test_one_question_gets_a_result_and_no_winner(calls):
     write_quiz(1)
-    main(f"{TASK} --length_policy neutral --max_new_tokens 1".split())
+    main(f"{TASK} --length_policy neutral --long_horizon_temperature 0.5 --max_new_tokens 1".split())
     assert results()["verdict"]["use"] is None
     assert sum(isinstance(sampler, ParticleSampler) for _, sampler, _ in calls) == 1
 
