@@ -46,11 +46,12 @@ RUNS: dict[str, tuple[str, str | Path, str]] = {
     "mawps": ("mawps", MODEL, f"{SEARCHES} {T} 0.1"),
     "svamp": ("svamp", MODEL, f"{SEARCHES} {T} 0.1"),
     "xquad": ("xquad", MODEL, f"{SEARCHES} {T} 0.1"),
+    "mawps-narrow": ("mawps", MODEL, "--samplers greedy beam --num_particles 2 --neutral_repeats 2"),
     "svamp-weighted": ("svamp", MODEL, f"{SEARCHES.replace(' particles ', ' particle_vote ')} {T} 0.5"),
     "mawps-trained": ("mawps", TRAINED, f"{ONE_SAMPLE} {T} 0.25"),
     "mawps-release": ("mawps", RELEASE, f"{ONE_SAMPLE} {T} 0.5"),
-    "xquad-release": ("xquad", RELEASE, f"{ONE_SAMPLE} {T} 0.5"),
 }
+CONTINUES = {"mawps-narrow": "mawps", "svamp-weighted": "svamp"}  # these reuse their rivals' replies
 
 
 def lhts(*arguments: str | Path) -> None:
@@ -88,8 +89,8 @@ def measure(name: str, more: Sequence[str]) -> None:
     output = OUTPUT / f"{name}.json"
     if not output.exists():
         progress = output.with_suffix(".progress.jsonl")
-        if name == "svamp-weighted" and not progress.exists():  # its rivals have answered already
-            shutil.copy(OUTPUT / "svamp.progress.jsonl", progress)
+        if name in CONTINUES and not progress.exists():
+            shutil.copy(OUTPUT / f"{CONTINUES[name]}.progress.jsonl", progress)
         flags = [*(READING if "xquad" in questions else SUMS), *shlex.split(samplers), *more]
         source = ["--model", model, "--dataset", OUTPUT / f"{questions}.jsonl", "--chat", "--num_picking", "0"]
         lhts("evaluate", "task", *source, *flags, "--keep_progress", "--output", output)
