@@ -46,12 +46,11 @@ RUNS: dict[str, tuple[str, str | Path, str]] = {
     "mawps": ("mawps", MODEL, f"{SEARCHES} {T} 0.1"),
     "svamp": ("svamp", MODEL, f"{SEARCHES} {T} 0.1"),
     "xquad": ("xquad", MODEL, f"{SEARCHES} {T} 0.1"),
-    "mawps-narrow": ("mawps", MODEL, "--samplers greedy beam --num_particles 2 --neutral_repeats 2"),
     "svamp-weighted": ("svamp", MODEL, f"{SEARCHES.replace(' particles ', ' particle_vote ')} {T} 0.5"),
-    "mawps-trained": ("mawps", TRAINED, f"{ONE_SAMPLE} {T} 0.25"),
-    "mawps-release": ("mawps", RELEASE, f"{ONE_SAMPLE} {T} 0.5"),
+    "mawps-trained": ("mawps-half", TRAINED, f"{ONE_SAMPLE} {T} 0.25"),
+    "mawps-release": ("mawps-half", RELEASE, f"{ONE_SAMPLE} {T} 0.5"),
 }
-CONTINUES = {"mawps-narrow": "mawps", "svamp-weighted": "svamp"}  # these reuse their rivals' replies
+CONTINUES = {"svamp-weighted": "svamp"}  # it reuses its rivals' replies
 
 
 def lhts(*arguments: str | Path) -> None:
@@ -65,6 +64,7 @@ def split(data: Path) -> None:
         reported = [lines[place * len(lines) // count] for place in range(count)]
         asked = {json.loads(line)["question"] for line in reported}
         write_text(OUTPUT / f"{name}.jsonl", "".join(reported))
+        write_text(OUTPUT / f"{name}-half.jsonl", "".join(reported[::2]))
         rest = [line for line in lines if json.loads(line)["question"] not in asked]
         write_text(OUTPUT / f"{name}-picking.jsonl", "".join(rest))
 
