@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 from .extras import import_extra
 
 if TYPE_CHECKING:
-    from .diffusion.arguments import LHTSDiffusionTrainingArguments as LHTSDiffusionTrainingArguments
-    from .diffusion.trainer import LHTSDiffusionTrainer as LHTSDiffusionTrainer
     from .evaluation.callback import TemperedELBOCallback
     from .evaluation.metrics import metric_path
-    from .lm.processors import LHTSLogitsProcessor
+    from .lm.generate_processors import LHTSLogitsProcessor
     from .model import LHTSForCausalLM
-    from .quark.arguments import QuarkTrainingArguments
-    from .quark.trainer import QuarkTrainer
+    from .paper.diffusion.arguments import LHTSDiffusionTrainingArguments as LHTSDiffusionTrainingArguments
+    from .paper.diffusion.trainer import LHTSDiffusionTrainer as LHTSDiffusionTrainer
+    from .paper.quark.arguments import QuarkTrainingArguments
+    from .paper.quark.trainer import QuarkTrainer
     from .training.arguments import LHTSTrainingArguments
     from .training.trainer import LHTSTrainer
 
@@ -38,14 +38,14 @@ __all__ = [
 
 _MODULES = {
     # These two are not in `__all__`, so that `import *` works without the diffusion extra.
-    "LHTSDiffusionTrainer": "diffusion.trainer",
-    "LHTSDiffusionTrainingArguments": "diffusion.arguments",
+    "LHTSDiffusionTrainer": "paper.diffusion.trainer",
+    "LHTSDiffusionTrainingArguments": "paper.diffusion.arguments",
     "LHTSForCausalLM": "model",
-    "LHTSLogitsProcessor": "lm.processors",
+    "LHTSLogitsProcessor": "lm.generate_processors",
     "LHTSTrainer": "training.trainer",
     "LHTSTrainingArguments": "training.arguments",
-    "QuarkTrainer": "quark.trainer",
-    "QuarkTrainingArguments": "quark.arguments",
+    "QuarkTrainer": "paper.quark.trainer",
+    "QuarkTrainingArguments": "paper.quark.arguments",
     "TemperedELBOCallback": "evaluation.callback",
     "metric_path": "evaluation.metrics",
 }

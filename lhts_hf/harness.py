@@ -10,10 +10,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from .lm.configuration import LHTSConfig
-from .lm.generation import OWN_OPTIONS
-from .lm.generation_options import warn_about_training
-from .lm.length import choose_length_policy
-from .lm.particle_generation import check_repeats
+from .lm.generate_mixin import OWN_OPTIONS
+from .lm.generate_options import warn_about_training
+from .lm.generate_particles import check_repeats
+from .lm.particles_length import choose_length_policy
 from .model import LHTSForCausalLM
 from .options import check_whole, one_temperature
 

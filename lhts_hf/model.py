@@ -13,9 +13,9 @@ from .hub.pushing import require_token, upload
 from .hub.staging import staged
 from .hub.tokenizers_by_name import own_tokenizer
 from .lm import modeling
-from .lm.base_models import COPIED_BASE
-from .lm.checkpoints import location_options, read_config
 from .lm.configuration import LHTSConfig
+from .lm.load_base import COPIED_BASE
+from .lm.load_checkpoints import location_options, read_config
 
 
 class LHTSForCausalLM(modeling.LHTSForCausalLM):

@@ -10,13 +10,13 @@ import torch
 from torch.testing import assert_close
 
 from lhts_hf import LHTSForCausalLM
-from lhts_hf.diffusion.card import render_card as render_pipeline_card
-from lhts_hf.diffusion.pipelines import read_record
-from lhts_hf.evaluation.journal import Journal
 from lhts_hf.evaluation.report import html_report, terminal_report
 from lhts_hf.evaluation.results import load_results
 from lhts_hf.hub.card import render_card
-from lhts_hf.quark.pool import Pool
+from lhts_hf.inference.journal import Journal
+from lhts_hf.paper.diffusion.card import render_card as render_pipeline_card
+from lhts_hf.paper.diffusion.pipelines import read_record
+from lhts_hf.paper.quark.pool import Pool
 
 V1 = Path(__file__).parent / "fixtures/v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text(encoding="utf-8"))

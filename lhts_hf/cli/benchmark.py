@@ -5,13 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..benchmarks.options import AnalogyOptions, BenchmarkOptions, HelmOptions, MauveOptions
 from ..extras import import_extra
+from ..paper.benchmarks.options import AnalogyOptions, BenchmarkOptions, HelmOptions, MauveOptions
 from .parsing import parse_options
 from .reporting import holding_output, progress_path, recorded_settings, report
 
 if TYPE_CHECKING:
-    from ..benchmarks.system import System
+    from ..paper.benchmarks.system import System
 
 # The options and the module, which has `load_items`, `measure` and `summarise`.
 BENCHMARKS: dict[str, tuple[type[BenchmarkOptions], str]] = {
@@ -22,8 +22,8 @@ BENCHMARKS: dict[str, tuple[type[BenchmarkOptions], str]] = {
 
 
 def _load_system(options: BenchmarkOptions) -> "System":
-    from ..benchmarks.system import System
-    from ..lm.generation_options import warn_about_training
+    from ..lm.generate_options import warn_about_training
+    from ..paper.benchmarks.system import System
     from .machine import load_for_inference
 
     model, tokenizer = load_for_inference(options.model, None)
@@ -51,11 +51,11 @@ def run(name: str, argv: list[str]) -> None:
 def _measure(name: str, module: str, options: BenchmarkOptions, output: Path) -> None:
     import torch
 
-    from ..evaluation.journal import Journal, digest
     from ..evaluation.results import new_results, save_results
-    from ..lm.base_models import checksums
+    from ..inference.journal import Journal, digest
+    from ..lm.load_base import checksums
 
-    benchmark = import_extra(f"benchmarks.{module}")
+    benchmark = import_extra(f"paper.benchmarks.{module}")
     items = benchmark.load_items(options)
     system = _load_system(options)
     settings = recorded_settings(options)

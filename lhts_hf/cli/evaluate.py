@@ -59,8 +59,9 @@ def _measure(options: EvaluateOptions, settings: EvaluationOptions, output: Path
 
     from ..evaluation.comparison import Comparison
     from ..evaluation.results import new_results, save_results
-    from ..inference.prompts import prompts_from_model, prompts_from_rows
-    from ..lm.checkpoints import read_config
+    from ..evaluation.sampling import prompts_from_model
+    from ..inference.prompts import prompts_from_rows
+    from ..lm.load_checkpoints import read_config
     from .machine import load_for_inference
 
     names = options.model or [DEFAULT_MODEL]

@@ -95,7 +95,7 @@ def _load(
 
 def _generate(model: "LHTSForCausalLM", prompts: list[list[int]], settings: Flags) -> list[list[int]]:
     """Each output's new tokens, up to and with the one that ended it."""
-    from ..lm.prefix import pad_left
+    from ..lm.model_prefix import pad_left
 
     ids, mask, _ = pad_left(prompts, model.config.start_token_id)
     rows = model.generate(ids, attention_mask=mask, **settings)[:, ids.shape[1] :].tolist()
@@ -163,9 +163,9 @@ def _save_replies(options: GenerateOptions, output: Path) -> None:
     from transformers import set_seed
 
     from ..data.templates import shared_length
-    from ..evaluation.journal import Journal, batch_seed, digest
-    from ..inference.engine import Engine
-    from ..lm.base_models import checksums
+    from ..evaluation.sampling import Engine
+    from ..inference.journal import Journal, batch_seed, digest
+    from ..lm.load_base import checksums
 
     records, rows = zip(*_records_and_rows(options), strict=True)
     model, tokenizer, prompts = _load(options, list(rows))

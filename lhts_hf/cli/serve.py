@@ -94,7 +94,7 @@ def run(argv: list[str]) -> None:
     api = import_extra("serve.api")
     import torch
 
-    from ..lm.generation_options import warn_about_training
+    from ..lm.generate_options import warn_about_training
     from ..serve.listening import address, is_local, listen, web_server
     from ..serve.scheduler import Limits
 

@@ -65,8 +65,8 @@ class ParticleOptions:
 
     def particle_options(self, config: "LHTSConfig") -> Json:
         """`length_policy` and `neutral_repeats` for `generate`, with the commands' defaults filled in."""
-        from ..lm.length import choose_length_policy
-        from ..lm.particle_generation import check_repeats
+        from ..lm.generate_particles import check_repeats
+        from ..lm.particles_length import choose_length_policy
 
         check_whole("neutral_repeats", self.neutral_repeats, 0)
         policy = choose_length_policy(config, self.length_policy)

@@ -42,10 +42,10 @@ def _measure(options: TaskOptions, asking: QuestionOptions, sampling: SamplerOpt
 
     import torch
 
-    from ..evaluation.journal import Journal, digest
     from ..evaluation.results import new_results
-    from ..lm.base_models import checksums
-    from ..lm.generation_options import warn_about_training
+    from ..inference.journal import Journal, digest
+    from ..lm.generate_options import warn_about_training
+    from ..lm.load_base import checksums
     from ..tasks.running import Runner
     from ..tasks.samplers import TRAINED, list_settings
     from ..tasks.summary import summarise

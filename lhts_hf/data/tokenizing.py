@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
-from ..lm.prefix import check_context
-from ..lm.temperatures import as_temperatures
+from ..lm.model_prefix import check_context
+from ..lm.model_temperatures import as_temperatures
 from .chats import Message
 from .columns import MASKS, TEMPERATURE, Row, Wanted
 from .report import Report

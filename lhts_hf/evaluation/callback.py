@@ -7,12 +7,12 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from ..data.preparing import as_dataset
 from ..data.tokenizing import Row
-from ..inference.engine import Engine
-from ..inference.prompts import prompts_from_model, prompts_from_rows
-from ..inference.samples import Sampler, Samples
+from ..inference.prompts import prompts_from_rows
 from ..options import check_whole, one_temperature
 from ..training.trainer import LHTSTrainer
 from .intervals import by_prompt, mean
+from .samples import Sampler, Samples
+from .sampling import Engine, prompts_from_model
 
 PROMPT_LENGTH = 11
 

@@ -7,11 +7,11 @@ import numpy as np
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from ..inference.engine import Engine
-from ..inference.samples import ParticleSampler, Sampler, Samples
 from ..model import LHTSForCausalLM
 from .intervals import by_prompt, jackknife, mean
 from .options import EvaluationOptions
+from .samples import ParticleSampler, Sampler, Samples
+from .sampling import Engine
 from .summaries import excess_repetition, text_figures
 
 _SHOWN_PROMPTS = 6

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from ..files import Json, write_text
-from ..lm.versions import check_version
+from ..lm.load_versions import check_version
 
 FORMAT_VERSION = 1
 _KIND = "lhts-evaluation"

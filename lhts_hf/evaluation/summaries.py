@@ -5,9 +5,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..inference.samples import Samples
 from .intervals import Estimate, by_prompt, from_leave_one_out, jackknife, mean, ratio
 from .metrics import ngrams, repeats
+from .samples import Samples
 
 
 def distinct_interval(tokens: list[list[int]], prompts: int, n: int) -> Estimate | None:

@@ -11,8 +11,8 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from transformers.utils import cached_file
 
 from ..files import Json
-from ..lm.base_models import COPIED_BASE
 from ..lm.configuration import LHTSConfig
+from ..lm.load_base import COPIED_BASE
 
 CARD_NAME = "README.md"
 # The metadata in `config.card`, which stays true after more training.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tokenizers import AddedToken, processors
 from transformers import PreTrainedTokenizerBase
 
-from ..lm.start_token import sample_chat
+from ..lm.load_start_token import sample_chat
 
 PREFIX_TOKEN = "<|lhts_prefix|>"
 

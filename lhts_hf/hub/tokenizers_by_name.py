@@ -4,8 +4,8 @@ from typing import cast
 
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from ..lm.base_models import access_options, find_tokenizer
-from ..lm.checkpoints import LHTSPreTrainedModel
+from ..lm.load_base import access_options, find_tokenizer
+from ..lm.load_checkpoints import LHTSPreTrainedModel
 
 
 def own_tokenizer(model: LHTSPreTrainedModel) -> Tokenizer | None:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..lm.decoding import Extension, Prediction
-from ..lm.pools import Pool
-from ..lm.prefix import Prompts
-from ..lm.vocabulary import is_end
+from ..lm.decode_loop import Extension, Prediction
+from ..lm.decode_pools import Pool
+from ..lm.decode_vocabulary import is_end
+from ..lm.model_prefix import Prompts
 from .stopping import StopRule, stopped_slots
 
 

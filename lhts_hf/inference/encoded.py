@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from transformers import Cache
 
-from ..lm.caches import is_plain
-from ..lm.decoders import BatchDecoder, encode_opening
-from ..lm.policy import Policy
-from ..lm.prefix import Prompts, pad_left
+from ..lm.decode_caches import is_plain
+from ..lm.decode_rows import BatchDecoder, encode_opening
+from ..lm.model_policy import Policy
+from ..lm.model_prefix import Prompts, pad_left
 from ..model import LHTSForCausalLM
 
 

@@ -8,10 +8,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from ..data.tokenizing import Row, RowTokenizer, report_outcomes
-from ..lm.prefix import check_context
+from ..lm.model_prefix import check_context
 from ..model import LHTSForCausalLM
-from .engine import Engine
-from .samples import Sampler
 
 _NO_LIMIT = 2**31
 
@@ -56,13 +54,3 @@ def whole_prompts(
         check_context(len(ids) + new_tokens, model.config.context_length, remedy)
         prompts.append(ids)
     return prompts
-
-
-def prompts_from_model(model: LHTSForCausalLM, count: int, length: int, new_tokens: int, seed: int) -> list[list[int]]:
-    """The empty prompt and up to `length` tokens from p. A prompt that reaches an end token stops before it."""
-    check_context(1 + length + new_tokens, model.config.context_length, "Lower `prompt_length` or `max_new_tokens`.")
-    start = model.config.empty_prompt
-    if length == 0:
-        return [start] * count
-    samples = Engine(model, length, model.end_token_ids, seed=seed + 1).sample([start], Sampler(), count)
-    return [start + [token for token in row if token not in model.end_token_ids] for row in samples.tokens]

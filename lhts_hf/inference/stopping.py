@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ..lm.decoding import Extension, Prediction
-from ..lm.pools import Pool
-from ..lm.sampling import IndependentRows, Trace
+from ..lm.decode_loop import Extension, Prediction
+from ..lm.decode_pools import Pool
+from ..lm.sampling_traces import IndependentRows, Trace
 
 StopRule = Callable[[list[int]], bool]  # from an output's tokens so far, whether it has ended
 

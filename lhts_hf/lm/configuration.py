@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 import transformers
 from transformers.utils.versions import require_version
 
-from .versions import check_version
+from .load_versions import check_version
 
 FORMAT_VERSION = 2
 

@@ -11,17 +11,18 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from .adapter import inject_adapter
-from .base_models import ModelOrName, access_options, as_plain_model, load_base, load_causal_lm
-from .checkpoints import LHTSPreTrainedModel
-from .conditioning import Lookahead, TemperaturePrefix, add_prefix
 from .configuration import LHTSConfig
-from .generation import Call, LHTSGenerationMixin, sampling_defaults
-from .merging import forget_merged
-from .network import Network, mask_if_padded
-from .placement import execution_device, is_offloaded
-from .policy import Policy
-from .prefix import (
+from .generate_mixin import Call, LHTSGenerationMixin, sampling_defaults
+from .load_base import ModelOrName, access_options, as_plain_model, load_base, load_causal_lm
+from .load_checkpoints import LHTSPreTrainedModel
+from .load_placement import execution_device, is_offloaded
+from .load_start_token import base_tokenizer, choose_start_token, follow_template, token_ids
+from .model_adapter import inject_adapter
+from .model_conditioning import Lookahead, TemperaturePrefix, add_prefix
+from .model_merging import forget_merged
+from .model_network import Network, mask_if_padded
+from .model_policy import Policy
+from .model_prefix import (
     add_start_tokens,
     cached_slots,
     check_context,
@@ -30,9 +31,8 @@ from .prefix import (
     positions_of,
     unmask_slots,
 )
-from .probes import check_inputs, check_separable, check_wrapped, examine
-from .start_token import base_tokenizer, choose_start_token, follow_template, token_ids
-from .temperatures import Temperature
+from .model_probes import check_inputs, check_separable, check_wrapped, examine
+from .model_temperatures import Temperature
 
 
 class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):

@@ -12,8 +12,8 @@ from ..hub.prefix_token import with_prefix_token
 from ..hub.staging import staged
 from ..hub.tokenizers_by_name import own_tokenizer
 from ..lm.configuration import LHTSConfig
-from ..lm.generation_options import warn_about_training
-from ..lm.start_token import sample_chat
+from ..lm.generate_options import warn_about_training
+from ..lm.load_start_token import sample_chat
 from ..model import LHTSForCausalLM, save_portable
 from .folding import fold
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-from ..lm.adapter import ScaledLoraLinear
-from ..lm.base_models import base_weights
-from ..lm.network import Network, logit_cap
-from ..lm.policy import Policy
-from ..lm.probes import check_separable
+from ..lm.load_base import base_weights
+from ..lm.model_adapter import ScaledLoraLinear
+from ..lm.model_network import Network, logit_cap
+from ..lm.model_policy import Policy
+from ..lm.model_probes import check_separable
 from ..model import LHTSForCausalLM
 
 _NEVER = -1e4  # the prefix token's logit

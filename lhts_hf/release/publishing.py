@@ -9,8 +9,8 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 from ..extras import import_extra
 from ..hub.card import CARD_NAME, is_own_writing
 from ..hub.tokenizers_by_name import own_tokenizer
-from ..lm.base_models import find_tokenizer, load_causal_lm
-from ..lm.network import Network
+from ..lm.load_base import find_tokenizer, load_causal_lm
+from ..lm.model_network import Network
 from ..model import LHTSForCausalLM, is_checkpoint, save_portable
 
 
@@ -51,7 +51,9 @@ def _write_release(folder: Path, release: Path) -> bool:
 def prepare_release(folder: Path, release: Path) -> None:
     """Load a checkpoint, a folded export or a pipeline, try it, and save it afresh into the empty folder `release`."""
     is_pipeline = (folder / "model_index.json").is_file()
-    has_card = (import_extra("diffusion.publishing").write_release if is_pipeline else _write_release)(folder, release)
+    has_card = (import_extra("paper.diffusion.publishing").write_release if is_pipeline else _write_release)(
+        folder, release
+    )
     for path in (*folder.glob("LICENSE*"), *folder.glob("NOTICE*"), folder / CARD_NAME):
         if path.is_file() and (path.name != CARD_NAME or not has_card or is_own_writing(path)):
             shutil.copyfile(path, release / path.name)

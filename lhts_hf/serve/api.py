@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ..files import Json
-from ..lm.generation_options import training_remark
+from ..lm.generate_options import training_remark
 from .jobs import Job
 from .listening import ApiError
 from .prompts import chat_prompt, text_prompt

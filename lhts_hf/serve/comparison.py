@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import torch
 
-from ..lm.prefix import pad_left
-from ..lm.vocabulary import pick
+from ..lm.decode_vocabulary import pick
+from ..lm.model_prefix import pad_left
 from ..model import LHTSForCausalLM
 from .jobs import Job
 from .scheduler import Scheduler

@@ -14,14 +14,14 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from ..inference.engine import Engine
-from ..lm.constraints import Processor
-from ..lm.decoding import Extension, Prediction, decode
-from ..lm.particles import DistinctParticles
-from ..lm.pools import NO_TOKEN, Pool
-from ..lm.prefix import Prompts, pad_left
-from ..lm.processors import LHTSLogitsProcessor
-from ..lm.vocabulary import draw
+from ..evaluation.sampling import Engine
+from ..lm.decode_loop import Extension, Prediction, decode
+from ..lm.decode_pools import NO_TOKEN, Pool
+from ..lm.decode_vocabulary import draw
+from ..lm.generate_constraints import Processor
+from ..lm.generate_processors import LHTSLogitsProcessor
+from ..lm.model_prefix import Prompts, pad_left
+from ..lm.particles_method import DistinctParticles
 from ..model import LHTSForCausalLM
 from .jobs import Job, Update
 from .settings import Settings

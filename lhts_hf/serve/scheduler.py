@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
-from ..lm.particle_generation import check_room
+from ..lm.generate_particles import check_room
 from ..model import LHTSForCausalLM
 from .jobs import Job
 from .replies import decode_jobs

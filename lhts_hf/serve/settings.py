@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ..lm.particle_generation import check_repeats
+from ..lm.generate_particles import check_repeats
 
 
 @dataclass(frozen=True)

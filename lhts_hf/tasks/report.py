@@ -4,7 +4,7 @@ import textwrap
 
 from ..evaluation.report import aligned, render_page
 from ..files import Json
-from ..lm.versions import check_version
+from ..lm.load_versions import check_version
 from .plots import accuracy_against_cost, pass_at_k
 from .summary import TASK_VERSION
 from .verdict import baseline_of, percent, points

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from ..evaluation.journal import Journal, batch_seed
 from ..evaluation.metrics import repeats
+from ..evaluation.samples import BeamSampler, ParticleSampler, Sampler
+from ..evaluation.sampling import Engine
 from ..files import Json
 from ..inference.encoded import EncodedPrompts
-from ..inference.engine import Engine
+from ..inference.journal import Journal, batch_seed
 from ..inference.prompts import whole_prompts
-from ..inference.samples import BeamSampler, ParticleSampler, Sampler
 from ..inference.stopping import StopStrings
 from ..model import LHTSForCausalLM
 from .options import SamplerOptions

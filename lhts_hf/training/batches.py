@@ -11,14 +11,14 @@ from ..core.estimators import Scores
 from ..core.temperatures import TemperatureSchedule
 from ..core.weights import Segments, find_segments
 from ..data.tokenizing import IGNORED, TEMPERATURE
-from ..lm.length import length_costs
-from ..lm.network import evaluation_mode
-from ..lm.policy import Policy
-from ..lm.prefix import Prompts, Rows, add_start_tokens, check_context, check_position_ids, pad_left, positions_of
-from ..lm.repeats import repeats_by_column
-from ..lm.sampling import sample_completions
-from ..lm.temperatures import as_temperatures
-from ..lm.vocabulary import is_end, pick, temper
+from ..lm.decode_vocabulary import is_end, pick, temper
+from ..lm.model_network import evaluation_mode
+from ..lm.model_policy import Policy
+from ..lm.model_prefix import Prompts, Rows, add_start_tokens, check_context, check_position_ids, pad_left, positions_of
+from ..lm.model_temperatures import as_temperatures
+from ..lm.particles_length import length_costs
+from ..lm.particles_repeats import repeats_by_column
+from ..lm.sampling_traces import sample_completions
 from ..model import LHTSForCausalLM
 from .score_cache import ScoreCache
 from .shared_pass import shared_hidden_states

@@ -9,7 +9,7 @@ from pathlib import Path
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..files import Json
-from ..lm.versions import check_version
+from ..lm.load_versions import check_version
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "lhts_state.json"

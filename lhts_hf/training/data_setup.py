@@ -9,7 +9,7 @@ from ..core.temperatures import TemperatureSchedule
 from ..data.preparing import Prepared, first_row
 from ..data.tokenizing import TEMPERATURE, RowTokenizer, is_prompt_only
 from ..inference.prompts import row_tokenizer
-from ..lm.prefix import check_context
+from ..lm.model_prefix import check_context
 from ..model import LHTSForCausalLM
 from .options import DEFAULT_RANGE, LHTSOptions
 

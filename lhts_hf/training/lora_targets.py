@@ -6,11 +6,11 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
-from ..lm.adapter import SKIPPED, Settings, targeted_layers
-from ..lm.decoders import BatchDecoder
-from ..lm.network import Network
-from ..lm.prefix import pad_left
-from ..lm.probes import probe_ids, probing
+from ..lm.decode_rows import BatchDecoder
+from ..lm.model_adapter import SKIPPED, Settings, targeted_layers
+from ..lm.model_network import Network
+from ..lm.model_prefix import pad_left
+from ..lm.model_probes import probe_ids, probing
 
 _ROWS = 3
 _LENGTH = 5

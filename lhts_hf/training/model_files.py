@@ -8,7 +8,7 @@ from transformers.utils import SAFE_WEIGHTS_NAME
 
 from ..files import Json
 from ..hub.card import render_card
-from ..lm.base_models import REFERENCE_FOLDER
+from ..lm.load_base import REFERENCE_FOLDER
 from ..model import embed_base
 from .hub_trainer import HubTrainer
 

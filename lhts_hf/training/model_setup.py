@@ -10,8 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.activations import NewGELUActivation
 
 from ..hub.card import find_license
-from ..lm.adapter import SKIPPED, adapter_settings, inject_adapter
-from ..lm.base_models import (
+from ..lm.load_base import (
     ModelOrName,
     access_options,
     as_plain_model,
@@ -21,10 +20,11 @@ from ..lm.base_models import (
     note_copied_base,
     pin_base,
 )
-from ..lm.network import Network
-from ..lm.placement import is_offloaded
-from ..lm.probes import check_separable
-from ..lm.start_token import follow_template
+from ..lm.load_placement import is_offloaded
+from ..lm.load_start_token import follow_template
+from ..lm.model_adapter import SKIPPED, adapter_settings, inject_adapter
+from ..lm.model_network import Network
+from ..lm.model_probes import check_separable
 from ..model import LHTSForCausalLM, load_model
 from .lora_targets import with_usable_targets
 

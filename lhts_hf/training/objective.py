@@ -13,7 +13,7 @@ from ..core.estimators import (
     Weights,
 )
 from ..core.statistics import Reduce, RunningMean
-from ..lm.policy import Policy
+from ..lm.model_policy import Policy
 from .batches import Batch, BatchMaker
 from .options import LHTSOptions
 

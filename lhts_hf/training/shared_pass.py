@@ -5,10 +5,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
-from ..lm.caches import is_plain
-from ..lm.decoders import WORTH_SHARING
-from ..lm.network import traits_of
-from ..lm.policy import Policy
+from ..lm.decode_caches import is_plain
+from ..lm.decode_rows import WORTH_SHARING
+from ..lm.model_network import traits_of
+from ..lm.model_policy import Policy
 
 _ROWS_AT_ONCE_ON_A_CPU = 8  # rows of like length. On a GPU, one large pass is faster.
 

@@ -20,8 +20,8 @@ from ..data.tokenizing import TEMPERATURE
 from ..files import Json
 from ..hub.card import LASTING
 from ..hub.tokenizers_by_name import check_tokenizer, find_tokenizer, own_tokenizer
-from ..lm.base_models import ModelOrName
-from ..lm.length import CALIBRATION_SAMPLES, calibrate_costs, refine_costs
+from ..lm.load_base import ModelOrName
+from ..lm.particles_length import CALIBRATION_SAMPLES, calibrate_costs, refine_costs
 from .arguments import LHTSTrainingArguments
 from .batches import Batch, BatchMaker, Collated
 from .data_setup import choose_schedule, plan_data

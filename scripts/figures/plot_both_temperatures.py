@@ -14,11 +14,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from lhts_hf import LHTSForCausalLM
+from lhts_hf.evaluation.samples import Sampler
+from lhts_hf.evaluation.sampling import Engine
 from lhts_hf.evaluation.summaries import distinct_interval, text_figures
 from lhts_hf.hub.card import show
 from lhts_hf.hub.tokenizers_by_name import own_tokenizer
-from lhts_hf.inference.engine import Engine
-from lhts_hf.inference.samples import Sampler
 
 LONG_HORIZON = (0.1, 0.3, 0.5, 0.7, 0.9, 1.0)
 MYOPIC = (0.1, 0.3, 0.5, 0.7, 1.0)

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from lhts_hf.hub.card import CARD_NAME, render_card
-from lhts_hf.lm.checkpoints import code_files
 from lhts_hf.lm.configuration import LHTSConfig
+from lhts_hf.lm.load_checkpoints import code_files
 
 ROOT = Path(__file__).resolve().parents[2]
 

@@ -24,13 +24,13 @@ from transformers import PrinterCallback, get_linear_schedule_with_warmup
 from lhts_hf import LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments
 from lhts_hf.cli.machine import best_device, prepare_device
 from lhts_hf.evaluation.intervals import mean
+from lhts_hf.evaluation.samples import ParticleSampler, Sampler
+from lhts_hf.evaluation.sampling import Engine
 from lhts_hf.evaluation.summaries import text_figures
 from lhts_hf.files import Json
 from lhts_hf.hub.card import show
 from lhts_hf.hub.tokenizers_by_name import own_tokenizer
-from lhts_hf.inference.engine import Engine
-from lhts_hf.inference.samples import ParticleSampler, Sampler
-from lhts_hf.lm.prefix import pad_left
+from lhts_hf.lm.model_prefix import pad_left
 
 RELEASE = Path(__file__).parents[2] / "model_cards/lhts-text8"
 T = 0.5

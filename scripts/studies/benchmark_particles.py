@@ -30,15 +30,15 @@ from lhts_hf import LHTSForCausalLM
 from lhts_hf.cli.machine import reuse_freed_memory
 from lhts_hf.data.loading import iter_rows
 from lhts_hf.evaluation.intervals import Estimate, jackknife, mean, ratio
+from lhts_hf.evaluation.samples import ParticleSampler, Sampler, Samples
+from lhts_hf.evaluation.sampling import Engine
 from lhts_hf.evaluation.summaries import excess_repetition, text_columns, text_figures
 from lhts_hf.files import Json, write_text
 from lhts_hf.hub.card import show
 from lhts_hf.hub.tokenizers_by_name import own_tokenizer
-from lhts_hf.inference.engine import Engine
 from lhts_hf.inference.prompts import prompts_from_rows
-from lhts_hf.inference.samples import ParticleSampler, Sampler, Samples
-from lhts_hf.lm.length import interpolate_costs
-from lhts_hf.lm.prefix import pad_left
+from lhts_hf.lm.model_prefix import pad_left
+from lhts_hf.lm.particles_length import interpolate_costs
 
 ROOT = Path(__file__).parents[2]
 GPT2 = "openai-community/gpt2"

@@ -25,12 +25,12 @@ from torch import Tensor
 
 from lhts_hf import LHTSForCausalLM
 from lhts_hf.evaluation.intervals import jackknife, mean
+from lhts_hf.evaluation.samples import Sampler
+from lhts_hf.evaluation.sampling import Engine, prompts_from_model
 from lhts_hf.files import Json
 from lhts_hf.hub.card import LLAMA_CPP_SAMPLING, show
 from lhts_hf.hub.tokenizers_by_name import own_tokenizer
-from lhts_hf.inference.engine import Engine
-from lhts_hf.inference.prompts import prompts_from_model, prompts_from_rows
-from lhts_hf.inference.samples import Sampler
+from lhts_hf.inference.prompts import prompts_from_rows
 from lhts_hf.release.export import export
 
 FORMATS = ("F32", "Q8_0", "Q4_K_M")

@@ -23,13 +23,13 @@ from lhts_hf import LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments, QuarkTr
 from lhts_hf.cli.machine import has_fast_bf16, reuse_freed_memory
 from lhts_hf.data.loading import iter_rows, load_rows
 from lhts_hf.evaluation.intervals import by_prompt, mean
+from lhts_hf.evaluation.samples import Sampler
+from lhts_hf.evaluation.sampling import Engine
 from lhts_hf.evaluation.summaries import text_figures
 from lhts_hf.files import Json
 from lhts_hf.hub.card import show
 from lhts_hf.hub.tokenizers_by_name import own_tokenizer
-from lhts_hf.inference.engine import Engine
 from lhts_hf.inference.prompts import prompts_from_rows
-from lhts_hf.inference.samples import Sampler
 
 MODEL = "openai-community/gpt2"
 T = 0.8

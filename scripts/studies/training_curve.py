@@ -16,12 +16,12 @@ from lhts_hf import LHTSForCausalLM
 from lhts_hf.cli.machine import load_for_inference
 from lhts_hf.data.loading import iter_rows
 from lhts_hf.evaluation.intervals import Estimate, mean
+from lhts_hf.evaluation.samples import ParticleSampler, Sampler
+from lhts_hf.evaluation.sampling import Engine
 from lhts_hf.evaluation.summaries import text_figures
 from lhts_hf.files import Json
 from lhts_hf.hub.card import show
-from lhts_hf.inference.engine import Engine
 from lhts_hf.inference.prompts import prompts_from_rows
-from lhts_hf.inference.samples import ParticleSampler, Sampler
 
 T = 0.5
 NEW_TOKENS = 32

@@ -11,9 +11,9 @@ from lhts_hf.evaluation.comparison import Comparison
 from lhts_hf.evaluation.intervals import by_prompt, jackknife, mean, ratio
 from lhts_hf.evaluation.metrics import distinct
 from lhts_hf.evaluation.options import EvaluationOptions
+from lhts_hf.evaluation.samples import Sampler, Samples
+from lhts_hf.evaluation.sampling import Engine
 from lhts_hf.evaluation.summaries import distinct_interval, excess_repetition
-from lhts_hf.inference.engine import Engine
-from lhts_hf.inference.samples import Sampler, Samples
 
 T, LENGTH, PROMPT = 0.5, 4, [1, 2]
 SMALL = {"vocab_size": 3, "bos_token_id": 1, "seed": 7, "initializer_range": 0.3}

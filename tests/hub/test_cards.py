@@ -9,8 +9,8 @@ from huggingface_hub import ModelCard
 from lhts_hf import LHTSForCausalLM, TemperedELBOCallback
 from lhts_hf.cli.main import main
 from lhts_hf.hub.card import MARKER, render_card
-from lhts_hf.lm.checkpoints import code_files
 from lhts_hf.lm.configuration import LHTSConfig
+from lhts_hf.lm.load_checkpoints import code_files
 
 ROOT = Path(__file__).parents[2]
 RELEASES = [ROOT / "model_cards" / name for name in ("lhts-gpt2", "lhts-smollm2-135m-instruct", "lhts-text8")]

@@ -2,8 +2,8 @@ import pytest
 import tiny
 
 from lhts_hf import LHTSForCausalLM
-from lhts_hf.inference.engine import Engine
-from lhts_hf.inference.samples import BeamSampler, ParticleSampler, Sampler
+from lhts_hf.evaluation.samples import BeamSampler, ParticleSampler, Sampler
+from lhts_hf.evaluation.sampling import Engine
 from lhts_hf.inference.stopping import StopStrings
 
 PROMPTS = [[0, 5, 6, 7, 3], [0, 4], [0, 9, 8, 2], [0, 3, 3], [0, 7], [0, 8, 1, 1, 4, 6]]

@@ -5,9 +5,9 @@ import pytest
 import tiny
 
 from lhts_hf import LHTSForCausalLM
+from lhts_hf.evaluation.samples import BeamSampler, ParticleSampler, Sampler
+from lhts_hf.evaluation.sampling import Engine
 from lhts_hf.inference.encoded import EncodedPrompts
-from lhts_hf.inference.engine import Engine
-from lhts_hf.inference.samples import BeamSampler, ParticleSampler, Sampler
 
 PROMPTS = [[0, 5, 6, 7, 3], [0, 4], [0, 9, 8, 2], [0, 4], [0], [0, 8, 1, 1, 4, 6]]
 SAMPLERS = [Sampler(None, 0.0), BeamSampler(3), ParticleSampler(0.5, 3, steered=False), Sampler(None, 1.0)]

@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 
 from lhts_hf import LHTSForCausalLM
-from lhts_hf.lm.decoders import TREE_FAMILIES, BatchDecoder, TreeDecoder
-from lhts_hf.lm.prefix import pad_left
+from lhts_hf.lm.decode_rows import TREE_FAMILIES, BatchDecoder, TreeDecoder
+from lhts_hf.lm.model_prefix import pad_left
 
 LLAMA_LIKE = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}
 EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from lhts_hf import LHTSForCausalLM
 from lhts_hf.cli.main import main
-from lhts_hf.lm.network import Traits, traits_of
+from lhts_hf.lm.model_network import Traits, traits_of
 from lhts_hf.training.model_setup import prepare_model
 
 

@@ -8,8 +8,8 @@ from peft import get_peft_model
 from torch.testing import assert_close
 
 from lhts_hf import LHTSForCausalLM
-from lhts_hf.lm.frozen_linear import FrozenLinear
-from lhts_hf.lm.network import OutputHead
+from lhts_hf.lm.model_frozen_linear import FrozenLinear
+from lhts_hf.lm.model_network import OutputHead
 
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
 PROMPTS = [[5, 6, 7, 8], [tiny.START, 9, 10], [11]]

@@ -3,7 +3,7 @@ import tiny
 import torch
 from torch.testing import assert_close
 
-from lhts_hf.lm.merging import merged_weights
+from lhts_hf.lm.model_merging import merged_weights
 
 OPTIONS = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
 

@@ -11,11 +11,11 @@ from torch.testing import assert_close
 from transformers import GenerationConfig, pipeline
 
 from lhts_hf import LHTSForCausalLM
-from lhts_hf.inference.engine import Engine
-from lhts_hf.inference.samples import ParticleSampler
-from lhts_hf.lm import particles
-from lhts_hf.lm.length import calibrate_costs, interpolate_costs
-from lhts_hf.lm.prefix import pad_left
+from lhts_hf.evaluation.samples import ParticleSampler
+from lhts_hf.evaluation.sampling import Engine
+from lhts_hf.lm import particles_method as particles
+from lhts_hf.lm.model_prefix import pad_left
+from lhts_hf.lm.particles_length import calibrate_costs, interpolate_costs
 
 pytestmark = pytest.mark.filterwarnings("ignore:With `")
 T, LENGTH, ENTROPY = 0.4, 4, 0.6

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from transformers import BitsAndBytesConfig
 
 from lhts_hf import LHTSForCausalLM
-from lhts_hf.lm.placement import is_offloaded
+from lhts_hf.lm.load_placement import is_offloaded
 from lhts_hf.model import load_model
 from lhts_hf.training.model_setup import prepare_model
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from lhts_hf.lm.selection import choose_children, chosen_tokens, find_candidates, log_threshold, thin
+from lhts_hf.lm.particles_selection import choose_children, chosen_tokens, find_candidates, log_threshold, thin
 
 
 def plain_threshold(priorities, size):

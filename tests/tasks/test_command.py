@@ -9,8 +9,8 @@ import tiny
 import torch
 
 from lhts_hf.cli.main import main
-from lhts_hf.inference.engine import Engine
-from lhts_hf.inference.samples import ParticleSampler, Sampler
+from lhts_hf.evaluation.samples import ParticleSampler, Sampler
+from lhts_hf.evaluation.sampling import Engine
 
 TASK = "evaluate task --model base --dataset quiz.jsonl --max_new_tokens 5 --output r.json"
 FROZEN = Path(__file__).parents[1] / "fixtures/task_v1"

@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 
 from lhts_hf import LHTSForCausalLM
-from lhts_hf.lm.length import length_costs
-from lhts_hf.lm.prefix import pad_left
+from lhts_hf.lm.model_prefix import pad_left
+from lhts_hf.lm.particles_length import length_costs
 from lhts_hf.training.shared_pass import shared_hidden_states
 
 LENGTH, T, PROMPT = 4, 0.5, [1, 2]

@@ -1,0 +1,70 @@
+"""Weighted outputs, K for each prompt, and what can be done to them without the model."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .decode_vocabulary import draw
+from .particles_selection import thin
+
+NO_TOKEN = -1
+
+
+class Pool(NamedTuple):
+    """On the CPU. A slot is empty if its log weight is -inf, and its other values then mean nothing."""
+
+    tokens: Tensor  # (pools, slots, steps): the new tokens, and NO_TOKEN after an output's end
+    log_weights: Tensor  # (pools, slots), float64
+    log_probs: Tensor  # (pools, slots): log p of the new tokens
+
+    @classmethod
+    def empty(cls, pools: int, size: int) -> "Pool":
+        nothing = torch.full((pools, size), -math.inf, dtype=torch.float64)
+        return cls(torch.zeros(pools, size, 0, dtype=torch.long), nothing, torch.zeros_like(nothing))
+
+    @property
+    def filled(self) -> Tensor:
+        return self.log_weights > -math.inf
+
+    @property
+    def log_total(self) -> Tensor:
+        return self.log_weights.logsumexp(1)
+
+    def only(self, keep: Tensor) -> "Pool":
+        """Empty the slots, or with a `keep` of (pools, 1) the pools, that are not to be kept."""
+        return self._replace(log_weights=self.log_weights.masked_fill(~keep, -math.inf))
+
+    def take(self, slots: Tensor) -> "Pool":
+        pools = torch.arange(len(slots))[:, None]
+        return Pool(*(part[pools, slots] for part in self))
+
+    def extend(self, tokens: Tensor, log_weights: Tensor, log_probs: Tensor) -> "Pool":
+        """Append one token, of these log-probabilities, to each slot, and give the slots new weights."""
+        return Pool(torch.cat([self.tokens, tokens[..., None]], 2), log_weights, self.log_probs + log_probs)
+
+    def join(self, other: "Pool") -> "Pool":
+        steps = max(self.tokens.shape[2], other.tokens.shape[2])
+        tokens = [pad(pool.tokens, (0, steps - pool.tokens.shape[2]), value=NO_TOKEN) for pool in (self, other)]
+        log_weights = torch.cat([self.log_weights, other.log_weights], 1)
+        return Pool(torch.cat(tokens, 1), log_weights, torch.cat([self.log_probs, other.log_probs], 1))
+
+    def thinned(self, size: int, uniforms: Tensor, log_floor: Tensor | None = None) -> "Pool":
+        slots, log_weights = thin(self.log_weights, size, uniforms, log_floor)
+        return self.take(slots)._replace(log_weights=log_weights)
+
+    def draw(self, uniforms: Tensor) -> "Pool":
+        """One output of each pool, by weight."""
+        return self.take(draw(self.log_weights.softmax(1).nan_to_num(0), uniforms)[:, None])
+
+    def agreed_steps(self) -> Tensor:
+        """How many first tokens all outputs of each pool share. Those are final."""
+        first = self.take(self.log_weights.argmax(1, keepdim=True))
+        return ((self.tokens == first.tokens) | ~self.filled[..., None]).all(1).cumprod(1).sum(1)
+
+    def committed(self, steps: int, uniforms: Tensor) -> Tensor:
+        """Log weights after drawing one branch of `steps` first tokens by weight, and giving it the whole weight."""
+        kept = self.only((self.tokens[..., :steps] == self.draw(uniforms).tokens[..., :steps]).all(2))
+        return kept.log_weights + (self.log_total - kept.log_total).nan_to_num(0)[:, None]

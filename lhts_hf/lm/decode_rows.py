@@ -1,0 +1,194 @@
+"""Running one policy a token at a time, on rows that end and branch.
+
+Bookkeeping stays on the CPU, so that a step never waits for the device.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import Cache
+
+from .decode_caches import is_plain, roomy_layers, seat_children
+from .model_network import mask_if_padded, traits_of
+from .model_policy import Policy
+from .model_prefix import Prompts, positions_of
+
+WORTH_SHARING = 16  # tokens
+# Families whose attention follows only the mask and the positions. The tests compare each with its stock model.
+TREE_FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo2", "phi", "qwen2", "qwen3", "qwen3_moe")
+Encoder = Callable[[Policy, Prompts], Cache | None]  # a cache of some of the prompts' first columns, never of all
+
+
+class Decoder(Protocol):
+    hidden: Tensor  # (rows, width): what the output layer reads to predict each row's next token
+
+    def advance(self, parents: Tensor, tokens: Tensor) -> None:
+        """Replace the rows by new ones: each is the row `parents[i]`, followed by `tokens[i]`."""
+
+
+def distinct_prompts(prompts: Prompts) -> tuple[Prompts, Tensor]:
+    """The different prompts, and which of them each row is. A prompt at two temperatures counts as two."""
+    temperature_bits = prompts.temperatures.float().contiguous().view(torch.int32)[:, None]
+    distinct, which = torch.cat([prompts.input_ids, prompts.attention_mask, temperature_bits], 1).unique(
+        dim=0, return_inverse=True
+    )
+    first = which.new_empty(len(distinct)).scatter_(0, which, torch.arange(len(which), device=which.device))
+    return prompts.take(first), which
+
+
+def encode_opening(policy: Policy, prompts: Prompts) -> Cache | None:
+    """A cache of the prompts' first columns, from one pass over the tokens that all begin with, if that pays.
+
+    Such an opening is a system prompt, or worked examples. Each row is left at least one token that is not cached.
+    """
+    input_ids, mask, temperatures = prompts
+    settings, owners = temperatures.unique(return_inverse=True)
+    pads = (mask == 0).sum(1, keepdim=True)
+    columns = torch.arange(mask.shape[1] - int(pads.max()) - 1, device=mask.device)
+    openings = input_ids.gather(1, pads + columns)
+    shared = int((openings == openings[0]).all(0).cumprod(0).sum())
+    if shared < WORTH_SHARING or len(settings) == len(mask) or (mask.diff(dim=1) < 0).any():
+        return None
+    opening = torch.stack([openings[0, :shared], columns[:shared]])[:, None].expand(2, len(settings), shared)
+    ids, positions = policy.place(opening)
+    cache = policy.body(ids, positions, policy.place(settings), use_cache=True).get("cache")
+    if not is_plain(cache):
+        return None
+    places = (columns[:shared] - pads).clamp(min=0)  # each row's copy begins after its padding
+    for layer in cache.layers:
+        index = (owners[:, None].to(layer.keys.device), slice(None), places.to(layer.keys.device))
+        layer.keys = layer.keys[index].transpose(1, 2)
+        layer.values = layer.values[index].transpose(1, 2)
+    return cache
+
+
+class BatchDecoder:
+    """Each row is a row of the network's batch. Equal prompts are encoded once, and so is an opening that all have."""
+
+    def __init__(self, policy: Policy, prompts: Prompts, encode: Encoder = encode_opening) -> None:
+        self.policy = policy
+        self.batch, self.seats = distinct_prompts(prompts)  # `seats` says where in `batch` each row is
+        self.use_cache = traits_of(policy.network).caches
+        self.cache = encode(policy, self.batch) if self.use_cache else None
+        known = 0 if self.cache is None else self.cache.get_seq_length()
+        self._feed(self.batch.input_ids.shape[1] - known, is_first=True)
+
+    def _feed(self, count: int, is_first: bool = False) -> None:
+        """Run the last `count` columns. The network prepares its own inputs, as it does for `generate`."""
+        inputs: dict[str, Any] = {
+            "input_ids": self.batch.input_ids,
+            "attention_mask": mask_if_padded(self.batch.attention_mask),
+            "use_cache": self.use_cache,
+        }
+        if self.use_cache:
+            step = {"next_sequence_length": count, "cache": self.cache, "is_first_iteration": is_first}
+            inputs = self.policy.network.prepare_inputs_for_generation(**inputs, **step)
+        inputs.pop("logits_to_keep", None)
+        inputs["position_ids"] = positions_of(self.batch.attention_mask)[:, -inputs["input_ids"].shape[1] :]
+        inputs["temperatures"] = self.batch.temperatures
+        output = self.policy.body(**{name: self.policy.place(value) for name, value in inputs.items()})
+        self.cache = output.get("cache") if self.use_cache else None
+        hidden = output["last_hidden_state"][:, -1]
+        self.hidden = hidden[self.seats.to(hidden.device, non_blocking=True)]
+
+    def _rearrange(self, sources: Tensor) -> None:
+        """Make row i of the batch a copy of its row `sources[i]`."""
+        moved = (sources != torch.arange(len(sources))).nonzero()[:, 0]
+        changes = len(moved) > 0 or len(sources) != len(self.batch.input_ids)
+        if self.cache is not None and is_plain(self.cache):
+            layers = roomy_layers(self.cache)
+            move = self.policy.place(torch.stack([sources[moved], moved]))
+            for layer in layers if changes else ():
+                layer.move_rows(move[0], move[1], len(sources))
+        elif self.cache is not None and changes:
+            self.cache.reorder_cache(self.policy.place(sources))  # type: ignore[arg-type]
+        self.batch = self.batch.take(sources)
+
+    def advance(self, parents: Tensor, tokens: Tensor) -> None:
+        sources = self.seats[parents]
+        self.seats = seat_children(sources)
+        order = self.seats.argsort()
+        self._rearrange(sources[order])
+        input_ids = torch.cat([self.batch.input_ids, tokens[order, None]], 1)
+        self.batch = Prompts(input_ids, pad(self.batch.attention_mask, (0, 1), value=1), self.batch.temperatures)
+        self._feed(input_ids.shape[1] if self.cache is None else 1)
+
+
+class UnpaddedDecoder:
+    """A `BatchDecoder` for each length of prompt, for a network that predicts differently after padding."""
+
+    def __init__(self, policy: Policy, prompts: Prompts) -> None:
+        self.groups = prompts.attention_mask.sum(1)  # each row's decoder, named by the length of its prompt
+        self.decoders = {}
+        for length in self.groups.unique().tolist():
+            input_ids, mask, temperatures = prompts.take(self.groups == length)
+            input_ids = input_ids[mask == 1].view(-1, length)
+            self.decoders[length] = BatchDecoder(policy, Prompts(input_ids, torch.ones_like(input_ids), temperatures))
+        self._gather()
+
+    def _gather(self) -> None:
+        hidden = torch.cat([decoder.hidden for decoder in self.decoders.values()])
+        self.hidden = hidden[self.groups.argsort(stable=True).argsort().to(hidden.device, non_blocking=True)]
+
+    def advance(self, parents: Tensor, tokens: Tensor) -> None:
+        before = self.groups
+        self.groups = before[parents]
+        self.decoders = {length: self.decoders[length] for length in self.groups.unique().tolist()}
+        for length, decoder in self.decoders.items():
+            own = self.groups == length
+            places = (before == length).cumsum(0) - 1
+            decoder.advance(places[parents[own]], tokens[own])
+        self._gather()
+
+
+class TreeDecoder:
+    """Continuations of one prompt, as columns of one sequence in which each attends only to its own ancestors.
+
+    The prompt, and any tokens that rows share, are then held and read once, and branching copies nothing. With several
+    `temperatures` the same tree is run at each, and `hidden` has all rows at the first, then all at the second.
+    """
+
+    def __init__(self, policy: Policy, input_ids: Tensor, temperatures: Tensor) -> None:
+        self.policy = policy
+        self.temperatures = policy.place(temperatures)
+        self.position = len(input_ids)
+        self.visible = torch.ones(1, len(input_ids), dtype=torch.bool)  # which cached columns each row descends from
+        self.cache: Cache | None = None
+        self.hidden = self._feed(input_ids, torch.arange(len(input_ids)), None)[:, -1]
+
+    @staticmethod
+    def supports(policy: Policy) -> bool:
+        config = policy.network.config
+        has_window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+        is_known = config.model_type in TREE_FAMILIES and not policy.network.is_remote_code()
+        return is_known and config._attn_implementation in ("sdpa", "eager") and not has_window
+
+    def _feed(self, input_ids: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
+        both = self.policy.place(torch.stack([input_ids, positions]))[:, None].expand(2, len(self.temperatures), -1)
+        inputs = {"attention_mask": mask, "cache": self.cache, "use_cache": True}
+        output = self.policy.body(both[0].contiguous(), both[1], self.temperatures, **inputs)
+        self.cache = output["cache"]
+        self.layers = roomy_layers(output["cache"])
+        return output["last_hidden_state"]
+
+    def _drop_dead_branches(self) -> None:
+        used = self.visible.any(0)
+        if (~used).sum() > 16 + len(used) // 8:
+            first = int(used.cumprod(0).sum())
+            columns = self.policy.place(used.nonzero()[first:, 0])
+            for layer in self.layers:
+                layer.keep_columns(first, columns)
+            self.visible = self.visible[:, used]
+
+    def advance(self, parents: Tensor, tokens: Tensor) -> None:
+        self.visible = self.visible[parents]
+        self._drop_dead_branches()
+        self.visible = torch.cat([self.visible, torch.eye(len(tokens), dtype=torch.bool)], 1)
+        dtype = self.policy.network.dtype
+        mask = torch.zeros(self.visible.shape, dtype=dtype).masked_fill_(~self.visible, torch.finfo(dtype).min)
+        mask = self.policy.place(mask).expand(len(self.temperatures), 1, -1, -1)
+        self.hidden = self._feed(tokens, torch.full_like(tokens, self.position), mask).flatten(0, 1)
+        self.position += 1

@@ -1,0 +1,160 @@
+"""`generate(num_particles=K)`: from the options and objects of transformers to particles, and back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+from transformers import EosTokenCriteria, GenerationConfig, LogitsProcessorList, MaxLengthCriteria
+from transformers.generation import BaseStreamer
+from transformers.utils import ModelOutput
+
+from .decode_loop import decode
+from .decode_pools import NO_TOKEN
+from .generate_constraints import CriteriaOnSlots, Criterion, ProcessorsOnSlots
+from .model_policy import Model, Policy
+from .model_prefix import Rows
+from .particles_length import choose_length_policy, neutral_costs
+from .particles_method import DistinctParticles
+
+_BYTES_PER_TOKEN_ID = 24  # a row of six float32 tables over the vocabulary
+_BYTES_PER_PARTICLE = 4096  # at the very least, for its cache and its tokens
+
+
+@dataclass
+class ParticleOutput(ModelOutput):
+    """One row for each returned sequence. `particles` weighted by `log_weights` approximate the target.
+
+    Args:
+        sequences: (rows, length), one particle of each pool, drawn by weight.
+        particles: (rows, num_particles, length), the whole final pool. No two are equal.
+        log_weights: (rows, num_particles), normalised within each pool, and -inf for an empty slot.
+        effective_sample_size: (rows,), of the final weights.
+        log_normalizer: (rows,), the log of an unbiased estimate of Z. If stepwise, the sum of the costs.
+        log_probs: (rows,), log p of the new tokens in `sequences`.
+    """
+
+    sequences: Tensor
+    particles: Tensor | None = None
+    log_weights: Tensor | None = None
+    effective_sample_size: Tensor | None = None
+    log_normalizer: Tensor | None = None
+    log_probs: Tensor | None = None
+
+
+def check_room(policy: Policy, pools: int, num_particles: int) -> None:
+    """Refuse a number of particles that cannot fit in the device's memory."""
+    device = policy.device
+    memory = (
+        torch.cuda.get_device_properties(device).total_memory
+        if device.type == "cuda"
+        else psutil.virtual_memory().total
+    )
+    vocabulary = policy.network.get_output_embeddings().weight.shape[0]
+    limit = memory // (pools * (_BYTES_PER_TOKEN_ID * vocabulary + _BYTES_PER_PARTICLE))
+    if num_particles > limit:
+        raise ValueError(
+            f"`num_particles={num_particles}` is over the limit of {limit:,} for {pools} sequence(s) of this model in "
+            f"{memory / 2**30:.0f} GiB of memory. Use fewer particles, such as 4 to 32, or fewer prompts at once."
+        )
+
+
+def check_repeats(length_policy: str, neutral_repeats: int) -> None:
+    if neutral_repeats and length_policy == "exact":
+        raise ValueError(
+            '`neutral_repeats` measures the bonus from a length cost, and `length_policy="exact"` has none. '
+            'Use "stepwise" or "neutral", or remove `neutral_repeats`.'
+        )
+
+
+class _Stream:
+    """Gives a streamer each final token once, a column at a time."""
+
+    def __init__(self, streamer: BaseStreamer, pad_token_id: int) -> None:
+        self.streamer = streamer
+        self.pad_token_id = pad_token_id
+        self.sent = 0
+
+    def __call__(self, tokens: Tensor) -> None:
+        for column in tokens.T[self.sent :]:
+            self.streamer.put(column.masked_fill(column == NO_TOKEN, self.pad_token_id))
+            self.sent += 1
+
+
+@dataclass
+class ParticleCall:
+    """A decoding method for `generate(custom_generate=...)`, which has built the processors for K rows a sequence."""
+
+    rows: Rows  # the prompts with their start tokens
+    temperatures: Tensor
+    num_particles: int
+    length_policy: str | None
+    neutral_repeats: int
+    streamer: BaseStreamer | None
+
+    def __call__(
+        self,
+        model: Model,
+        input_ids: Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: list[Criterion],
+        generation_config: GenerationConfig,
+        **kwargs: Any,
+    ) -> Tensor | ParticleOutput:
+        given = input_ids[:: self.num_particles]
+        prompts = self.rows.at(self.temperatures)
+        prompts = prompts.take(
+            torch.arange(len(self.temperatures)).repeat_interleave(len(given) // len(self.temperatures))
+        )
+        limit = min(rule.max_length for rule in stopping_criteria if isinstance(rule, MaxLengthCriteria))
+        ends = [
+            t for rule in stopping_criteria if isinstance(rule, EosTokenCriteria) for t in rule.eos_token_id.tolist()
+        ]
+        others = [rule for rule in stopping_criteria if type(rule) not in (MaxLengthCriteria, EosTokenCriteria)]
+        pad_token_id = next(
+            t for t in (generation_config.pad_token_id, *ends, *model.config.empty_prompt) if t is not None
+        )
+        stream = None if self.streamer is None else _Stream(self.streamer, pad_token_id)
+        method = DistinctParticles(
+            self.num_particles,
+            limit - given.shape[1],
+            ends,
+            self._costs(model, prompts.temperatures),
+            self.neutral_repeats,
+            steered=model.config.kind != "untrained",
+            process=ProcessorsOnSlots(given, logits_processor) if logits_processor else None,
+            should_stop=CriteriaOnSlots(given, others) if others else None,
+            on_final=stream,
+        )
+        if stream is not None:
+            stream.streamer.put(given.cpu())
+        state = decode(method, prompts, model.reference(), model.policy() if method.steered else None)
+        pool, winners, log_normalizer = method.result(state)
+        tokens = winners.tokens[:, 0]
+        if not generation_config.return_dict_in_generate:
+            tokens = tokens[:, (tokens != NO_TOKEN).any(0)]
+        if stream is not None:
+            stream(tokens)
+            stream.streamer.end()
+
+        def after_prompts(new: Tensor) -> Tensor:
+            new = new.masked_fill(new == NO_TOKEN, pad_token_id).to(given.device)
+            return torch.cat([given[:, None].expand(-1, new.shape[1], -1), new], 2)
+
+        sequences = after_prompts(tokens[:, None])[:, 0]
+        if not generation_config.return_dict_in_generate:
+            return sequences
+        sizes = 1 / (2 * pool.log_weights).exp().sum(1)
+        figures = (
+            part.float().to(given.device) for part in (pool.log_weights, sizes, log_normalizer, winners.log_probs[:, 0])
+        )
+        return ParticleOutput(sequences, after_prompts(pool.tokens), *figures)
+
+    def _costs(self, model: Model, temperatures: Tensor) -> Tensor | None:
+        policy = choose_length_policy(model.config, self.length_policy)
+        check_repeats(policy, self.neutral_repeats)
+        if policy == "stepwise":
+            return None
+        temperatures = temperatures.cpu()
+        return neutral_costs(model, self.rows, temperatures) if policy == "neutral" else torch.zeros_like(temperatures)

@@ -1,0 +1,180 @@
+"""Saving and loading full and adapter checkpoints. docs/checkpoints.md describes the format."""
+
+import copy
+import os
+import shutil
+from pathlib import Path
+from typing import Any, Self
+
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_relative_import_files
+from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
+
+from .configuration import FORMAT_VERSION, LHTSConfig
+from .generate_mixin import OWN_OPTIONS
+from .load_base import (
+    ACCESS_OPTIONS,
+    REFERENCE_FOLDER,
+    ModelOrName,
+    Origin,
+    access_options,
+    base_weights,
+    check_reloadable,
+    damaged,
+    explaining_damage,
+    is_adapter_weight,
+    load_base,
+)
+from .load_placement import DeviceMap, inner_device_map
+from .model_network import Network
+from .model_policy import Policy
+from .model_probes import examine
+from .model_temperatures import as_temperatures
+
+_AUTO_MAP = {"AutoConfig": "configuration.LHTSConfig", "AutoModelForCausalLM": "modeling.LHTSForCausalLM"}
+_AUTO_CLASS_OPTIONS = ("_from_auto", "_from_pipeline", "_commit_hash", "adapter_kwargs", "code_revision")
+
+
+def is_trained_by_adapter(name: str) -> bool:
+    """Whether an adapter checkpoint holds this entry of the state dict."""
+    return is_adapter_weight(name) or not name.startswith("language_model.")
+
+
+def code_files() -> list[Path]:
+    """The files that a checkpoint needs to run without the package."""
+    modeling = Path(__file__).with_name("modeling.py")
+    return sorted({modeling, *map(Path, get_relative_import_files(modeling))})
+
+
+def _copy_code(folder: Path) -> None:
+    for path in code_files():
+        (folder / path.name).unlink(missing_ok=True)  # it may be a link, which must not be written through
+        shutil.copyfile(path, folder / path.name)
+
+
+def location_options(options: Origin) -> Origin:
+    """Those of `options` that a lookup of the same model's other files needs."""
+    return access_options(options) | {key: options[key] for key in ("revision", "subfolder") if options.get(key)}
+
+
+def read_config(name: str | os.PathLike[str], **kwargs: Any) -> dict[str, Any]:
+    """What any model's config.json holds. Empty if it has none."""
+    with explaining_damage(name):
+        return {**PreTrainedConfig.get_config_dict(name, **kwargs)[0]}
+
+
+def _reference_placement(device_map: DeviceMap, offload_folder: str | None) -> Origin:
+    """Loading options that place a full finetune's p as its q is placed, without overwriting q's offloaded weights."""
+    folder = offload_folder and os.path.join(offload_folder, REFERENCE_FOLDER)
+    return {"device_map": inner_device_map(device_map, "language_model"), "offload_folder": folder}
+
+
+class LHTSPreTrainedModel(PreTrainedModel):
+    config_class = LHTSConfig
+    config: LHTSConfig
+    language_model: Network
+    origin: Origin  # where the checkpoint was loaded from. After `from_base`, only how to reach the Hub.
+
+    def reference(self) -> Policy:
+        raise NotImplementedError
+
+    def set_reference(self, network: Network | None) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def from_pretrained(  # type: ignore[override]
+        cls,
+        pretrained_model_name_or_path: str | os.PathLike[str],
+        *,
+        ref_model: ModelOrName | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Load a full or an adapter checkpoint from a folder or the Hub, with the usual options.
+
+        Args:
+            ref_model: the base model, loaded or by name, if it is no longer where the checkpoint says.
+            long_horizon_temperature, num_particles, length_policy, neutral_repeats: the loaded model's defaults, for
+                programs such as lm-evaluation-harness that pass options only here.
+        """
+        name = os.fspath(pretrained_model_name_or_path)
+        access = location_options(kwargs)
+        config = kwargs.pop("config", None)
+        # A given config may be an instance of another copy of this code.
+        saved = config.to_dict() if isinstance(config, PreTrainedConfig) else read_config(config or name, **access)
+        if saved.get("model_type") != LHTSConfig.model_type:
+            raise ValueError(
+                f"{name} is not an LHTS checkpoint. To wrap a stock model, use `LHTSForCausalLM.from_base`."
+            )
+        config = LHTSConfig.from_dict(saved)
+        for key in [key for key in kwargs if key in LHTSConfig.__annotations__ or key == "use_cache"]:
+            setattr(config, key, kwargs.pop(key))
+        defaults = {key: kwargs.pop(key) for key in OWN_OPTIONS if key in kwargs}
+        as_temperatures(defaults.get("long_horizon_temperature", 1), "long_horizon_temperature", 1)
+        wants_report = kwargs.pop("output_loading_info", False)
+        with explaining_damage(name):
+            if config.kind != "adapter":
+                kwargs.update(config=config, output_loading_info=True, use_safetensors=True)
+                loaded: Any = super().from_pretrained(name, **kwargs)
+                model, report = loaded
+            else:
+                model, report = cls._from_adapter(name, config, access, ref_model, kwargs)
+        if report["missing_keys"] or report["unexpected_keys"]:
+            wrong = sorted({*report["missing_keys"], *report["unexpected_keys"]})
+            raise damaged(name, f"its weights do not match its config, at {wrong[:3]}")
+        vars(model.generation_config).update(defaults)
+        model.origin = {"name": os.path.abspath(name) if os.path.isdir(name) else name, **access}
+        if config.kind == "full" and hasattr(model, "hf_device_map"):
+            model.origin["placement"] = _reference_placement(model.hf_device_map, kwargs.get("offload_folder"))
+        examine(model.language_model)
+        if ref_model is not None and config.kind == "full":
+            model.set_reference(load_base(config, model.origin, ref_model, **model.origin.get("placement", {})))
+        return (model, report) if wants_report else model
+
+    @classmethod
+    def _from_adapter(
+        cls, name: str, config: LHTSConfig, access: Origin, ref_model: ModelOrName | None, kwargs: dict[str, Any]
+    ) -> tuple[Self, dict[str, list[str]]]:
+        weights = load_file(str(cached_file(name, SAFE_WEIGHTS_NAME, **access)))
+        generation_config = kwargs.pop("generation_config", None) or GenerationConfig.from_pretrained(name, **access)
+        own = (*ACCESS_OPTIONS, *_AUTO_CLASS_OPTIONS, "revision", "subfolder")
+        options = {key: value for key, value in kwargs.items() if key not in own}
+        base = load_base(config, {"name": name, **access}, ref_model, config=config.text_config, **options)
+        config.text_config = base.config
+        config.name_or_path = name
+        config._attn_implementation = base.config._attn_implementation
+        model = cls(config, copy.deepcopy(base) if base is ref_model else base)
+        model.generation_config = generation_config
+        result = model.load_state_dict(weights, strict=False)
+        missing = [key for key in result.missing_keys if is_trained_by_adapter(key)]
+        return model.eval(), {"missing_keys": missing, "unexpected_keys": result.unexpected_keys}
+
+    def save_pretrained(  # type: ignore[override]
+        self,
+        save_directory: str | os.PathLike[str],
+        is_main_process: bool = True,
+        state_dict: dict[str, Tensor] | None = None,
+        push_to_hub: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Save the model with its code. If p has no name, a copy of it is saved too."""
+        if push_to_hub:
+            raise ValueError("`save_pretrained(push_to_hub=True)` is not supported. Call `model.push_to_hub`.")
+        if not is_main_process:
+            return
+        check_reloadable(self.language_model)
+        state_dict = dict(self.state_dict() if state_dict is None else state_dict)
+        folder = Path(save_directory)
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.config.base_model_name_or_path is None and self.config.kind != "untrained":
+            reference = self.reference().network
+            reference.save_pretrained(folder / REFERENCE_FOLDER, state_dict=base_weights(reference))
+        if self.config.kind == "adapter":
+            state_dict = {key: value for key, value in state_dict.items() if is_trained_by_adapter(key)}
+            kwargs = {"save_original_format": False}  # one file, under the names that `_from_adapter` loads
+        # Not left to `register_for_auto_class`, which would copy the file of a subclass, such as FSDP's.
+        self.config.auto_map = dict(_AUTO_MAP)
+        self.config.format_version = FORMAT_VERSION
+        _copy_code(folder)
+        super().save_pretrained(folder, state_dict=state_dict, **kwargs)

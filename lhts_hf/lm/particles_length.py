@@ -1,0 +1,80 @@
+"""Length policies, and the cost per token, mu_T, by which the neutral one keeps the target from favouring stops."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .configuration import LHTSConfig
+from .model_policy import Model
+from .model_prefix import Prompts, Rows
+from .sampling_traces import sample_completions
+
+LENGTH_POLICIES = ("stepwise", "neutral", "exact")
+CALIBRATION_SAMPLES = 16
+_GRID = (0.1, 0.25, 0.4, 0.55, 0.7, 0.8, 0.9, 1.1, 1.25, 1.5)
+_STEPS = 32
+
+CostTable = dict[str, list[float]]  # `temperatures`, and their `costs`
+
+
+def choose_length_policy(config: LHTSConfig, asked_for: str | None) -> str:
+    """The policy of particles. Unless the call names one, it is the config's, and stepwise if that lacks its costs."""
+    policy = config.length_policy if asked_for is None else asked_for
+    if policy not in LENGTH_POLICIES:
+        raise ValueError(f"`length_policy` must be one of {', '.join(LENGTH_POLICIES)}, not {policy!r}.")
+    return "stepwise" if asked_for is None and policy == "neutral" and config.length_costs is None else policy
+
+
+def calibrate_costs(
+    model: Model, prompts: Rows, grid: Sequence[float] = _GRID, count: int = CALIBRATION_SAMPLES
+) -> CostTable:
+    """The mean log S per step under myopic sampling, at each temperature of `grid`. The model is not changed."""
+    rows = torch.arange(count) % len(prompts.input_ids)
+    longest = int(prompts.attention_mask.sum(1).max())
+    steps = max(1, min(_STEPS, (model.config.context_length or longest + _STEPS) - longest))
+    uniforms = torch.rand(count, steps, generator=torch.Generator().manual_seed(0))
+    reference = model.reference()
+    costs = []
+    # Short prompts share one batch. Long ones take a batch for each temperature, to bound the cache.
+    for part in torch.tensor(grid).split(len(grid) if longest <= 2 * _STEPS else 1):
+        chosen = rows.repeat(len(part))
+        temperatures = part.repeat_interleave(count)
+        batch = Prompts(prompts.input_ids[chosen], prompts.attention_mask[chosen], temperatures)
+        samples = sample_completions(reference, batch, uniforms.repeat(len(part), 1), model.end_token_ids)
+        totals = samples.log_normalizers.view(len(part), -1).sum(1)
+        costs += (totals / samples.live.view(len(part), -1).sum(1)).tolist()
+    return {"temperatures": list(grid), "costs": costs}
+
+
+def interpolate_costs(table: CostTable, temperatures: Tensor) -> Tensor:
+    """mu_T for each temperature. mu_T / (1 - 1/T) is a mean Renyi entropy, which is smooth, so that is interpolated."""
+    grid = np.array(table["temperatures"])
+    entropies = np.interp(temperatures.cpu().numpy(), grid, np.array(table["costs"]) / (1 - 1 / grid))
+    return torch.from_numpy(entropies).to(temperatures) * (1 - 1 / temperatures)
+
+
+def refine_costs(model: Model, prompts: Rows, table: CostTable, temperature: float) -> CostTable:
+    """Rescale `table` to agree, at one temperature, with a sample of each of many `prompts`."""
+    parts = [Rows(*part) for part in zip(*(tensor.split(2 * CALIBRATION_SAMPLES) for tensor in prompts), strict=True)]
+    found = [calibrate_costs(model, part, [temperature], 2 * CALIBRATION_SAMPLES)["costs"][0] for part in parts]
+    rough = float(interpolate_costs(table, torch.tensor([temperature])))
+    return {**table, "costs": [cost * float(np.mean(found)) / rough for cost in table["costs"]]} if rough else table
+
+
+def length_costs(config: LHTSConfig, temperatures: Tensor) -> Tensor:
+    """mu_T as the config holds it, and 0 under the exact policy."""
+    if config.length_policy == "exact" or config.length_costs is None:
+        return torch.zeros_like(temperatures)
+    return interpolate_costs(config.length_costs, temperatures)
+
+
+def neutral_costs(model: Model, prompts: Rows, temperatures: Tensor) -> Tensor:
+    """mu_T under the neutral policy: the model's own, else calibrated on `prompts` for these temperatures alone."""
+    table = model.config.length_costs
+    if table is None:
+        above = np.searchsorted(_GRID, temperatures.cpu().numpy())
+        neighbours = np.unique(np.clip([above - 1, above], 0, len(_GRID) - 1))
+        table = calibrate_costs(model, prompts, [_GRID[index] for index in neighbours])
+    return interpolate_costs(table, temperatures)

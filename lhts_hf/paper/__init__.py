@@ -1,0 +1,1 @@
+"""What the paper has beyond the README's path: its benchmarks, its Quark baseline, and diffusion models."""

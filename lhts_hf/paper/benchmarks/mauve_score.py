@@ -1,0 +1,103 @@
+"""MAUVE (Pillutla et al., 2021), through mauve-text."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import islice
+
+import numpy as np
+import torch
+from mauve import compute_mauve
+from transformers import AutoTokenizer, BatchEncoding
+
+from ...data.loading import iter_rows
+from ...evaluation.intervals import Estimate, grouped_jackknife, mean, ratio
+from ...evaluation.metrics import repeats
+from ...files import Json
+from ...lm.load_base import load_causal_lm
+from ...lm.model_frozen_linear import FrozenLinear
+from .options import MauveOptions
+from .system import System
+
+_DEFAULT_DATA = "Skylion007/openwebtext"
+_DEFAULT_TEXTS = 1000
+_GROUPS = 10
+_LEAST_TEXTS = 20
+_CHARACTERS_PER_TOKEN = 20  # more than any text needs, so that long documents are not tokenized whole
+
+
+@lru_cache(1)
+def _featurizer(name: str, device: torch.device) -> tuple[torch.nn.Module, Callable[..., BatchEncoding]]:
+    return load_causal_lm(name)[0].base_model.to(device).eval(), AutoTokenizer.from_pretrained(name)
+
+
+@torch.no_grad()
+def _features(text: str, name: str, device: torch.device) -> list[float]:
+    model, tokenizer = _featurizer(name, device)
+    limit = min(1024, getattr(model.config, "max_position_embeddings", 1024))
+    ids = tokenizer(text, truncation=True, max_length=limit, return_tensors="pt").input_ids.to(device)
+    with FrozenLinear():
+        return [round(value, 4) for value in model(ids, use_cache=False).last_hidden_state[0, -1].tolist()]
+
+
+def load_items(options: MauveOptions) -> list[str]:
+    reader = {"split": options.dataset_split, "config_name": options.dataset_config, "text_column": options.text_column}
+    size = _CHARACTERS_PER_TOKEN * (options.prompt_length + options.max_new_tokens)
+    texts = []
+    rows = iter_rows(options.dataset or _DEFAULT_DATA, streaming=True, **reader)
+    for row in islice(rows, options.limit or _DEFAULT_TEXTS):
+        if "text" not in row:
+            raise ValueError("MAUVE needs rows of plain text. Name the column with --text_column.")
+        texts.append(row["text"][:size])
+    if len(texts) < _LEAST_TEXTS:
+        raise ValueError(f"MAUVE needs at least {_LEAST_TEXTS} texts, and hundreds to be stable. It got {len(texts)}.")
+    return texts
+
+
+def measure(system: System, options: MauveOptions, items: list[str], seed: int) -> list[Json]:
+    """A text that is no longer than its prompt has no human continuation, and gives an empty record."""
+    device = system.model.device
+    cut = options.prompt_length
+    _featurizer(options.featurizer, device)  # a wrong name should fail before the sampling
+    texts = system.tokenizer(items, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
+    prompts = [[*system.model.config.start_tokens, *ids[:cut]] for ids in texts for _ in options.temperatures]
+    outputs = iter(system.generate(prompts, options.temperatures * len(items), options.max_new_tokens, [], seed))
+    records = []
+    for ids in texts:
+        human = ids[cut : cut + options.max_new_tokens]
+        own = [next(outputs).tokens for _ in options.temperatures]
+        whole = [system.decode(ids[:cut] + tokens) for tokens in (human, *own)]
+        record = {
+            "features": [_features(text, options.featurizer, device) for text in whole] if human else [],
+            "repeats": [repeats(tokens, 4) for tokens in own],
+            "length": [len(tokens) for tokens in own],
+            "input": system.decode(ids[:cut]),
+            "expected": system.decode(human),
+            "output": system.decode(own[-1]),
+        }
+        records.append(record if human else {})
+    return records
+
+
+def mauve_interval(human: np.ndarray, model: np.ndarray, seed: int) -> Estimate | None:
+    """The jackknife leaves out a tenth of the texts at a time, and so also meets the noise of the clustering."""
+
+    def score(kept: np.ndarray) -> float:
+        features = {"p_features": human[kept], "q_features": model[kept]}
+        return compute_mauve(**features, num_buckets=max(2, round(len(human) / 10)), seed=seed).mauve
+
+    return grouped_jackknife(score, len(human), _GROUPS)
+
+
+def summarise(records: list[Json], options: MauveOptions) -> Json:
+    records = [record for record in records if record]
+    if len(records) < _LEAST_TEXTS:
+        raise ValueError(f"Only {len(records)} texts are longer than the prompt. Lower --prompt_length, or give more.")
+    features = np.array([record.pop("features") for record in records])
+    counts, lengths = (np.array([record[key] for record in records], dtype=float) for key in ("repeats", "length"))
+    columns = {f"{value:g}": index for index, value in enumerate(options.temperatures)}
+    figures = {
+        "mauve": {key: mauve_interval(features[:, 0], features[:, 1 + i], options.seed) for key, i in columns.items()},
+        "rep-4": {key: ratio(*counts[:, index].T) for key, index in columns.items()},
+        "length": {key: mean(lengths[:, index]) for key, index in columns.items()},
+    }
+    return {"size": len(records), "figures": figures}

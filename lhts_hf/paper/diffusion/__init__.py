@@ -1,0 +1,1 @@
+"""LHTS for pixel-space diffusion models, on diffusers. It needs the `diffusion` extra."""

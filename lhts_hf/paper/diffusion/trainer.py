@@ -1,0 +1,223 @@
+"""`LHTSDiffusionTrainer`."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers import DDPMPipeline, UNet2DModel
+from diffusers.training_utils import EMAModel
+from torch import Tensor, nn
+from torch.utils.data import StackDataset, default_collate
+from transformers import TrainerCallback, TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import TrainOutput
+
+from ...core.whole_samples import effective_share, sample_weights, warn_if_collapsed, weighted_sum
+from ...files import Json
+from ...hub.card import find_license
+from ...training.durable import Inputs, check_arguments
+from ...training.hub_trainer import HubTrainer
+from .arguments import LHTSDiffusionTrainingArguments
+from .card import render_card
+from .elbo import ElboCache, image_key
+from .images import ImageSource, load_images
+from .pipelines import INDEX_NAME, RECORD_NAME, as_pipeline, image_shape, save_pipeline, weights_hash
+from .process import Process, as_pixels, predict
+
+_SETTINGS = ("long_horizon_temperature", "log_weight_clip", "ema_decay", "elbo_timesteps")
+
+
+def _collate(rows: list[tuple[Tensor, int]]) -> Inputs:
+    return dict(zip(("image", "index"), default_collate(rows), strict=True))
+
+
+class _Denoiser(nn.Module):
+    """The network, with the few methods that `Trainer` expects of a model."""
+
+    def __init__(self, unet: UNet2DModel) -> None:
+        super().__init__()
+        self.unet = unet
+
+    def forward(self, noisy: Tensor, timesteps: Tensor) -> Tensor:
+        return predict(self.unet, noisy, timesteps)
+
+    def gradient_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
+        self.unet.enable_gradient_checkpointing()
+
+
+class _UpdateAverage(TrainerCallback):
+    def __init__(self, average: EMAModel, model: nn.Module) -> None:
+        self.average = average
+        self.model = model
+
+    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self.average.step(self.model.parameters())
+
+
+class LHTSDiffusionTrainer(HubTrainer):
+    """Finetunes a DDPM toward p^(1/T), by weighting each image's denoising loss (Eq. 9 of the paper).
+
+    The images stand in for samples of p, which is the model as it was. When training ends, `pipeline` holds the moving
+    average of the weights, which is also what is saved.
+
+    Args:
+        model: a `DDPMPipeline`, whose network is changed in place, or the name of one.
+        args: an `LHTSDiffusionTrainingArguments`.
+        train_dataset: a `datasets.Dataset` with one column of images, a list of PIL images or paths, or the name of a
+            folder, a Parquet file or a Hub data set.
+        kwargs: other arguments of `Trainer`, such as `callbacks`.
+    """
+
+    loss_is_scaled_for_ga = True
+    _also_pushed = ("unet", "scheduler", RECORD_NAME, INDEX_NAME)
+
+    def __init__(
+        self,
+        model: DDPMPipeline | str | Path,
+        args: LHTSDiffusionTrainingArguments,
+        train_dataset: ImageSource,
+        **kwargs: Any,
+    ) -> None:
+        check_arguments(args, LHTSDiffusionTrainingArguments)
+        for name in ("eval_dataset", "data_collator", "model_init", "compute_loss_func", "compute_metrics"):
+            if kwargs.pop(name, None) is not None:
+                raise ValueError(f"Diffusion training does not support `{name}`. Remove it.")
+        self.pipeline = as_pipeline(model)
+        self._process = Process(self.pipeline.scheduler)
+        self._base_hash = weights_hash(self.pipeline)
+        self._metadata = find_license(self.pipeline.name_or_path)
+        with args.main_process_first():
+            self._images = load_images(train_dataset, image_shape(self.pipeline))
+        self._keys = [image_key(image) for image in self._images]  # this also finds a damaged image at once
+        rows = StackDataset(self._images, range(len(self._images)))  # type: ignore[arg-type]
+        super().__init__(_Denoiser(self.pipeline.unet), args, _collate, rows, **kwargs)
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            raise ValueError("Diffusion training does not support FSDP or DeepSpeed. Use DDP.")
+        self._average = EMAModel(self.model.parameters(), decay=args.ema_decay)
+        self._elbos = torch.empty(0)
+        self._weights = torch.empty(0)
+        self._seen = 0
+        self.add_callback(_UpdateAverage(self._average, self.model))
+
+    def _before_training(self) -> None:
+        """Score the images under p, each process a share, and fix their weights."""
+        args = self.args
+        if not len(self._elbos):
+            cache = ElboCache(self.pipeline, args.elbo_timesteps, args.seed, args.score_cache_dir)
+            shard = slice(args.process_index, None, args.world_size)
+            self._elbos = self._sum_over_processes(cache.scores(self._images, self._keys, args.train_batch_size, shard))
+        weights = sample_weights(self._elbos, args.long_horizon_temperature, args.log_weight_clip, self._elbos.mean())
+        if not weights.isfinite().all():
+            raise FloatingPointError(
+                "The importance weights overflowed. Lower `log_weight_clip`, or bring the temperature closer to 1."
+            )
+        self._weights = weights / weights.mean()  # so that the loss has the same scale at every temperature
+        warn_if_collapsed(effective_share(weights))
+
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        output = super().train(*args, **kwargs)
+        self._average.copy_to(self.model.parameters())
+        return output
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Inputs], num_batches: int, device: torch.device
+    ) -> tuple[list[Inputs], Tensor | None]:
+        """The batches of one optimizer step, and the number of its images over all processes."""
+        batches = list(islice(epoch_iterator, num_batches))
+        count = self._sum_over_processes(torch.tensor([sum(len(batch["index"]) for batch in batches)]))[0]
+        self._seen += int(count)
+        return batches, count
+
+    def _draw(self, indices: list[int]) -> tuple[Tensor, Tensor]:
+        """Timesteps and noise that depend on the step and the image, and not on how the step is split up."""
+        rngs = [np.random.default_rng([self.args.seed, self.state.global_step, index]) for index in indices]
+        timesteps = torch.tensor([rng.integers(len(self._process)) for rng in rngs])
+        return timesteps, torch.from_numpy(np.stack([r.standard_normal(self._images.shape, np.float32) for r in rngs]))
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: Inputs,
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Tensor | tuple[Tensor, Inputs]:
+        """Each image's mean squared error times its weight, over the number of images in the optimizer step."""
+        if not len(self._weights):
+            self._before_training()
+        pixels = as_pixels(inputs["image"])
+        indices = inputs["index"].cpu()
+        timesteps, noise = (drawn.to(pixels.device) for drawn in self._draw(indices.tolist()))
+        output = model(self._process.add_noise(pixels, noise, timesteps), timesteps)
+        errors = (output - self._process.target(pixels, noise, timesteps)).square().flatten(1).mean(1)
+        total = weighted_sum(self._weights[indices], errors)
+        if not total.isfinite():
+            raise FloatingPointError(
+                f"The loss is not finite at step {self.state.global_step + 1}. The likely cause is too high a "
+                f"`learning_rate` ({self.args.learning_rate:g}), or `fp16`. Saved checkpoints are intact."
+            )
+        count = len(errors) if num_items_in_batch is None else float(num_items_in_batch) / self.args.world_size
+        return (total / count, {"sample": output}) if return_outputs else total / count
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        extra = {"effective_sample_size": effective_share(self._weights)} if "loss" in logs else {}
+        super().log({**logs, **extra}, start_time)
+
+    # Saving. A checkpoint is a pipeline of the averaged weights, and its statistics hold the raw ones.
+
+    def _settings(self) -> Json:
+        """JSON has no infinity, so no clip is None."""
+        return {name: None if math.isinf(value := getattr(self.args, name)) else value for name in _SETTINGS}
+
+    def _record(self) -> Json:
+        run: Json = {"images": len(self._images), "images_seen": self._seen, "steps": self.state.global_step}
+        run |= {"effective_share": effective_share(self._weights), "seconds": self._seconds_spent()}
+        training = {**run, "hardware": self._hardware()} if self.state.global_step else None
+        return {
+            "base_model": self.pipeline.name_or_path,
+            **self._settings(),
+            "metadata": self._metadata,
+            "training": training,
+        }
+
+    def _write_model(self, folder: Path) -> None:
+        if not self.args.should_save:  # `Trainer` calls this in every process
+            return
+        self._average.store(self.model.parameters())
+        self._average.copy_to(self.model.parameters())
+        try:
+            save_pipeline(self.pipeline, folder, self._record())
+        finally:
+            self._average.restore(self.model.parameters())
+
+    def _render_card(self, metadata: Json) -> str:
+        self._metadata |= metadata
+        return render_card(self._record())
+
+    def _hash_data(self) -> str:
+        return hashlib.sha256("".join(self._keys).encode()).hexdigest()
+
+    def _run_record(self) -> Json:
+        settings = {**self._settings(), "model": self._base_hash, "train_dataset": self._hash_data()}
+        return {"settings": settings, "images_seen": self._seen, "seconds": self._seconds_spent()}
+
+    def _statistics(self) -> dict[str, Tensor]:
+        weights = {name: weight.contiguous() for name, weight in self.model.state_dict().items()}
+        return {"elbos": self._elbos, **weights}
+
+    def _restore(self, folder: Path, record: Json, statistics: dict[str, Tensor]) -> None:
+        self._check_settings(folder, record["settings"], self._run_record()["settings"])
+        self._elbos = statistics.pop("elbos")
+        self._seen = record["images_seen"]
+        self._seconds = record["seconds"]
+        self.model.load_state_dict(statistics)
+        averaged = [weight.detach().to(self.args.device) for weight in as_pipeline(folder).unet.parameters()]
+        step = TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME)).global_step
+        self._average.load_state_dict({"shadow_params": averaged, "optimization_step": step})
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        """`_restore` has loaded the weights."""

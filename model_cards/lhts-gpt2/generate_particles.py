@@ -1,0 +1,1 @@
+../../lhts_hf/lm/generate_particles.py

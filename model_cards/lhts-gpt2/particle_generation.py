@@ -1,1 +1,0 @@
-../../lhts_hf/lm/particle_generation.py

@@ -1,0 +1,1 @@
+../../lhts_hf/lm/load_start_token.py
