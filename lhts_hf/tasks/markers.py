@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..answers.choices import TRUTHS, UNLISTED_LETTERS, read_letter, read_truth
+from ..answers.numbers import last_number, only_number, same_number
+from ..answers.texts import contains, normalised
 from ..data.report import shorten
 from ..extras import import_extra
-from .choices import TRUTHS, UNLISTED_LETTERS, read_letter, read_truth
-from .numbers import last_number, only_number, same_number
 from .questions import Question
-from .texts import contains, normalised
 
 
 class Mark(NamedTuple):
@@ -68,7 +68,7 @@ def _contains(reply: str, question: Question) -> Mark:
 
 
 def _math(reply: str, question: Question) -> Mark:
-    return Mark(*import_extra("tasks.mathematics").compare(reply, question.answers))
+    return Mark(*import_extra("answers.mathematics").compare(reply, question.answers))
 
 
 _RULES: dict[str, Rule] = {"number": _number, "choice": _choice, "text": _text, "contains": _contains, "math": _math}

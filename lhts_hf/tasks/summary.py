@@ -5,13 +5,13 @@ from math import comb
 
 import numpy as np
 
+from ..answers.texts import contains
 from ..evaluation.intervals import Estimate, mean, ratio
 from ..files import Json
 from .intervals import difference, share
 from .running import Run
 from .samplers import FROM_MYOPIC, RIVALS, Outcome, Setting
 from .task import Task
-from .texts import contains
 
 TASK_VERSION = 1
 

@@ -3,8 +3,8 @@ from fractions import Fraction
 
 import pytest
 
-from lhts_hf.tasks.choices import read_letter, read_truth
-from lhts_hf.tasks.numbers import last_number
+from lhts_hf.answers.choices import read_letter, read_truth
+from lhts_hf.answers.numbers import last_number
 from lhts_hf.tasks.options import QuestionOptions
 from lhts_hf.tasks.task import Task
 

@@ -4,9 +4,9 @@ from collections import Counter
 
 import numpy as np
 
+from ...answers.texts import words
 from ...distributions.calibration import calibration_error
 from ...evaluation.intervals import Estimate, from_leave_one_out
-from ...tasks.texts import words
 
 
 def exact_match(output: str, answers: list[str]) -> float:
