@@ -112,6 +112,24 @@ def explaining_damage(name: str | os.PathLike[str]) -> Iterator[None]:
         raise
 
 
+def keep_4bit_layout(network: nn.Module) -> None:
+    """Stop bitsandbytes from repacking 4-bit weights, and undo it where the model has run already.
+
+    On a processor with AVX512-BF16 it repacks them in the first pass. They then seem to be other weights than the
+    stored ones, and pass no gradient to the layers before them.
+    """
+    layer: Any
+    for layer in network.modules():
+        if getattr(layer, "support_avx512bf16_for_cpu", False):
+            layer.support_avx512bf16_for_cpu = False
+            state = layer.weight.quant_state
+            if getattr(state, "packing_format_for_cpu", False):
+                scales = state.absmax.T.flatten().float()
+                layer.state_dict()  # this unpacks the weights, but bitsandbytes 0.50 leaves plain scales transposed
+                if not state.nested:
+                    state.absmax = scales
+
+
 def load_causal_lm(name: str, **kwargs: Any) -> tuple[Network, str, str | None]:
     """A stock model from safetensors, with the name and revision that find it again."""
     access = {key: kwargs[key] for key in ("token", "local_files_only", "cache_dir") if key in kwargs}
@@ -128,6 +146,7 @@ def load_causal_lm(name: str, **kwargs: Any) -> tuple[Network, str, str | None]:
             f"{name} lacks weights for {sorted(report['missing_keys'])[:3]}, which would be random. "
             "Give a complete causal language model."
         )
+    keep_4bit_layout(model)
     if os.path.isdir(name):
         return model, os.path.abspath(os.path.join(name, kwargs.get("subfolder", ""))), None
     return model, name, getattr(revision, "resolved", revision)
@@ -161,6 +180,7 @@ def as_plain_model(model: Any) -> Network:
             "This model has adapter layers inside it. Load the base model afresh, or give a `peft.PeftModel` "
             "(from `AutoPeftModelForCausalLM`), whose adapter is then merged into a copy."
         )
+    keep_4bit_layout(model)
     return cast(Network, model)
 
 

@@ -25,6 +25,7 @@ from .load_base import (
     damaged,
     explaining_damage,
     is_adapter_weight,
+    keep_4bit_layout,
     load_base,
 )
 from .load_placement import DeviceMap, inner_device_map
@@ -127,6 +128,7 @@ class LHTSPreTrainedModel(PreTrainedModel):
         model.origin = {"name": os.path.abspath(name) if os.path.isdir(name) else name, **access}
         if config.kind == "full" and hasattr(model, "hf_device_map"):
             model.origin["placement"] = _reference_placement(model.hf_device_map, kwargs.get("offload_folder"))
+        keep_4bit_layout(model)
         examine(model.language_model)
         if ref_model is not None and config.kind == "full":
             model.set_reference(load_base(config, model.origin, ref_model, **model.origin.get("placement", {})))

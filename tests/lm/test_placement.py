@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 from torch.testing import assert_close
-from transformers import BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from lhts_hf import LHTSForCausalLM
 from lhts_hf.lm.load_placement import is_offloaded
@@ -69,3 +69,21 @@ def test_lora_trains_on_a_quantized_base_and_comes_back(tmp_path, bits):
     assert_close(tiny.logits(loaded, temperature=1), before, atol=1e-3, rtol=0)
     assert_close(tiny.logits(loaded), tiny.logits(model), atol=1e-3, rtol=0)
     assert torch.equal(sampled(loaded).sequences, sampled(model).sequences)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_4bit_base_that_has_run_already_is_still_named_and_passes_gradients(tmp_path, nested):
+    pytest.importorskip("bitsandbytes")
+    tiny.base("llama", hidden_size=128, intermediate_size=128, initializer_range=0.1).save_pretrained(tmp_path / "base")
+    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=nested)
+    used, fresh = (AutoModelForCausalLM.from_pretrained(tmp_path / "base", quantization_config=settings) for _ in "ab")
+    with torch.no_grad():
+        used(torch.tensor([[5, 6, 7]]))  # some processors repack the weights here
+    gradients = []
+    for base in (used, fresh):
+        model = LHTSForCausalLM.from_base(base)
+        prepare_model(model, None, tiny.lora(), 0)
+        assert model.config.base_model_name_or_path == str(tmp_path / "base")
+        model(**BATCH, labels=BATCH["input_ids"], long_horizon_temperature=0.5).loss.backward()
+        gradients.append(model.temperature_prefix.vector.grad)
+    assert (gradients[0] - gradients[1]).norm() < 0.1 * gradients[1].norm()  # repacking rounds the scales to bf16
