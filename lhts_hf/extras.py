@@ -6,6 +6,7 @@ from types import ModuleType
 _EXTRAS = {
     **dict.fromkeys(("diffusers", "torchmetrics", "PIL"), "diffusion"),
     **dict.fromkeys(("lm_eval", "rouge_score"), "harness"),
+    **dict.fromkeys(("gguf", "llama_cpp"), "gguf"),
     "math_verify": "math",
     **dict.fromkeys(("fastapi", "starlette", "pydantic", "pydantic_core", "uvicorn"), "serve"),
     "gradio": "playground",

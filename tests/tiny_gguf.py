@@ -1,0 +1,111 @@
+"""A tiny random Llama as a transformers model and as a GGUF file, with a tokenizer and a chat template.
+
+Importing this skips the test module if the extra `gguf` is missing.
+
+    model = tiny_gguf.model()
+    path = tiny_gguf.write(tmp_path / "tiny.gguf", model)
+"""
+
+import pytest
+import tiny
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+
+gguf = pytest.importorskip("gguf")
+llama_cpp = pytest.importorskip("llama_cpp")
+
+START = 1
+END = 2
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+MERGES = [("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("e", "r"), ("u", "s"), ("us", "er"), ("a", "n"), ("i", "s")]
+TOKENS = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *("".join(pair) for pair in MERGES)]
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+def tokenizer(add_bos=False, chat_template=CHAT_TEMPLATE):
+    """Byte-level BPE, as GPT-2's, with a few merges. It can spell any text."""
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(TOKENS)}, MERGES))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(SPECIAL_TOKENS)
+    if add_bos:
+        start = (TOKENS[START], START)
+        core.post_processor = processors.TemplateProcessing(single=f"{TOKENS[START]} $A", special_tokens=[start])
+    result = PreTrainedTokenizerFast(tokenizer_object=core, bos_token=TOKENS[START], eos_token=TOKENS[END])
+    result.chat_template = chat_template
+    return result
+
+
+def model(**settings):
+    """A stock Llama for that tokenizer. Its widths are multiples of 32, so that it can be quantized."""
+    defaults = {
+        "vocab_size": len(TOKENS),
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "max_position_embeddings": 256,
+        "initializer_range": 0.2,
+        "bos_token_id": START,
+        "eos_token_id": END,
+    }
+    return tiny.base("llama", **{**defaults, **settings})
+
+
+def _write_settings(writer, config):
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+
+
+def _write_tokenizer(writer, add_bos, chat_template):
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(TOKENS)
+    writer.add_token_types([gguf.TokenType.CONTROL if t in SPECIAL_TOKENS else gguf.TokenType.NORMAL for t in TOKENS])
+    writer.add_token_merges([" ".join(pair) for pair in MERGES])
+    writer.add_bos_token_id(START)
+    writer.add_eos_token_id(END)
+    writer.add_add_bos_token(add_bos)
+    if chat_template:
+        writer.add_chat_template(chat_template)
+
+
+def write(path, network=None, *, add_bos=False, chat_template=CHAT_TEMPLATE, quantized=False):
+    """Write `network`, by default `model()`, as F32 or as Q8_0. Give `tokenizer` the same settings. Returns `path`."""
+    network = model() if network is None else network
+    config = network.config
+    writer = gguf.GGUFWriter(path, "llama")
+    _write_settings(writer, config)
+    _write_tokenizer(writer, add_bos, chat_template)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, parameter in network.named_parameters():  # a tied output layer is left out, as llama.cpp expects
+        weight = parameter.detach().float()
+        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, and not halves
+            weight = weight.view(-1, 2, config.head_dim // 2, config.hidden_size).transpose(1, 2).reshape(weight.shape)
+        kind = gguf.GGMLQuantizationType.Q8_0 if quantized and weight.ndim == 2 else gguf.GGMLQuantizationType.F32
+        data = gguf.quantize(weight.numpy(), kind)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def load(path, **settings):
+    """The file in llama-cpp-python, on one thread, with a cache in float32 and the logits of every position."""
+    f32 = llama_cpp.GGML_TYPE_F32
+    defaults = {"n_ctx": 256, "n_threads": 1, "n_threads_batch": 1, "type_k": f32, "type_v": f32, "logits_all": True}
+    return llama_cpp.Llama(str(path), verbose=False, **{**defaults, **settings})
