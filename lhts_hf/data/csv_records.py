@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, dropwhile, islice, repeat
+from itertools import chain, repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from .decoding import read_lines
 from .report import Report, listing
 
 HEADER_SEARCH_LINES = 50
-_DELIMITERS = ",;\t|"
+_DELIMITERS = "\t;|,"  # of two in one header, the later is likelier to be part of a name
 _NO_DELIMITER = "\x1f"  # a table of one column has none, so its commas and semicolons are text
 
 
@@ -20,41 +20,36 @@ class Header(NamedTuple):
 
     line: int
     names: list[str]
-    delimiter: str
+    delimiter: str = ""
+    padded: bool = False  # spaces after a delimiter are padding only if the header has them too
 
     @property
     def width(self) -> int:
         return sum(bool(name.strip()) for name in self.names)
 
-    @property
-    def padded(self) -> bool:
-        """Spaces after a delimiter are padding only if the header has them too: a completion may start with one."""
-        return self.width > 1 and all(name.startswith(" ") for name in self.names[1:] if name)
-
 
 def read_csv(path: Path, wanted: Wanted, report: Report) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    opening: dict[int, str] = {}
-    for number, text in islice(read_lines(path, Report(), 100_000), HEADER_SEARCH_LINES):
-        if text.strip(_DELIMITERS + ' "'):
-            opening.setdefault(number, text)
-    if not opening:
-        return
-    candidates = [_as_header(number, text, wanted) for number, text in opening.items()]
-    header = find_header(candidates, wanted, f"{path}, line")
-    if sum(text.count('"') for number, text in opening.items() if number < header.line) % 2:  # it is inside a cell
-        raise wanted.missing(candidates[0].names, f"{path}, line {candidates[0].line}")
-    lines = dropwhile(lambda line: line[0] <= header.line, read_lines(path, report, MAX_ROW_CHARS))
-    yield from table_records(header, _parse(lines, header, path), wanted, f"{path}, line", report)
+    csv.field_size_limit(2**31 - 1)  # a row has its own limit
+    lines = [text for _, text in read_lines(path, report)]
+    if lines and lines[0].startswith("```") and lines[-1] == "```":  # copied from a chat, with its code fence
+        lines.pop()
+    opening = enumerate(lines[:HEADER_SEARCH_LINES], 1)
+    if candidates := [_as_header(number, text) for number, text in opening if text.strip(_DELIMITERS + ' "')]:
+        header = find_header(candidates, wanted, f"{path}, line")
+        if sum(text.count('"') for text in lines[: header.line - 1]) % 2:  # it is inside a cell
+            raise wanted.missing(candidates[0].names, f"{path}, line {candidates[0].line}")
+        yield from table_records(header, _rows_under(header, lines, path), wanted, f"{path}, line", report)
 
 
-def _as_header(number: int, text: str, wanted: Wanted) -> Header:
-    """Split a line by the delimiter that gives a known column, and among those the most cells."""
-    options = []
-    for delimiter in _NO_DELIMITER + _DELIMITERS:
-        cells = next(csv.reader([text], delimiter=delimiter))
-        options.append(Header(number, [c.replace('"', "") if c.startswith(' "') else c for c in cells], delimiter))
-    return max(options, key=lambda option: (wanted.fit(option.names), len(option.names)))
+def _as_header(number: int, text: str) -> Header:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
+    try:
+        dialect = sniffer.sniff(text[:1000], _DELIMITERS)
+    except csv.Error:
+        return Header(number, next(csv.reader([text], delimiter=_NO_DELIMITER)), _NO_DELIMITER)
+    names = next(csv.reader([text], delimiter=dialect.delimiter, skipinitialspace=dialect.skipinitialspace))
+    return Header(number, names, dialect.delimiter, bool(dialect.skipinitialspace))
 
 
 def find_header(lines: list[Header], wanted: Wanted, place: str) -> Header:
@@ -108,31 +103,18 @@ def table_records(
             yield where, dict(zip(names[:named], chain(cells, repeat("")), strict=False))
 
 
-def _parse(lines: Iterable[tuple[int, str]], header: Header, path: Path) -> Iterator[tuple[int, list[str]]]:
-    row: dict[int, str] = {}  # the lines of the row that is being read, by their numbers
-
-    def feed() -> Iterator[str]:
-        size = 0
-        for number, text in lines:
-            size = len(text) + 1 + (size if row else 0)
-            if number in row or size > MAX_ROW_CHARS:
-                problem = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
-                raise ValueError(f"{path}, line {min([*row, number])}: {problem}. Close any open quote, or split it.")
-            row[number] = text
-            yield text + "\n"
-
-    reader = csv.reader(feed(), delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
-    while True:
+def _rows_under(header: Header, lines: list[str], path: Path) -> Iterator[tuple[int, list[str]]]:
+    body = (f"{text}\n" for text in lines[header.line :])
+    reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
+    while (number := header.line + reader.line_num + 1) <= len(lines):
         try:
             cells = next(reader)
-        except StopIteration:
-            return
         except csv.Error as error:
-            if len(row) > 1 or header.delimiter not in ("\t", _NO_DELIMITER) or "expected after" not in str(error):
-                raise ValueError(
-                    f"{path}, line {min(row)}: the row's quotes do not pair up (line {max(row)}: {error}). "
-                    'Put double quotes around the whole cell, and write "" for a quote inside it.'
-                ) from None
-            cells = row[min(row)].split(header.delimiter)  # such files often have no quoting: "Stop," she said.
-        yield min(row), cells
-        row.clear()
+            is_one_line = number == header.line + reader.line_num and lines[number - 1].count('"') % 2 == 0
+            if header.delimiter not in ("\t", _NO_DELIMITER) or not is_one_line:
+                remedy = 'Put double quotes around the whole cell, and write "" for a quote inside it.'
+                raise ValueError(f"{path}, line {number}: the row's quotes do not pair ({error}). {remedy}") from None
+            cells = lines[number - 1].split(header.delimiter)  # such files often have no quoting: "Stop," she said.
+        if sum(map(len, cells)) > MAX_ROW_CHARS:
+            raise ValueError(f"{path}, line {number}: the row is over the limit of {MAX_ROW_CHARS:,} characters.")
+        yield number, cells

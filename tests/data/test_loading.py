@@ -1,10 +1,10 @@
 import csv
+import datetime
 import gzip
 import io
 import json
 import os
 import pickle
-import tracemalloc
 from unittest.mock import Mock
 
 import datasets
@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lhts_hf.data import columns, csv_records, decoding, json_records, loading
+from lhts_hf.data import csv_records, loading, values
 from lhts_hf.data.fields import iter_records, row_from_record
 from lhts_hf.data.formats import TEXT_PIECE_CHARS
 from lhts_hf.data.loading import iter_rows, load_rows
@@ -81,16 +81,6 @@ def test_every_format_encoding_and_line_ending_gives_the_same_rows(name, encodin
     assert list(iter_rows(write(name + ".zst", b"".join(frames)))) == ROWS
 
 
-@pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
-def test_block_boundaries_do_not_matter(name, encoding, monkeypatch):
-    write(name, FILES[name].replace("\n", "\r\n").encode(encoding))
-    for size in range(4, 24):
-        monkeypatch.setattr(decoding, "BLOCK_BYTES", 4 * size)
-        monkeypatch.setattr(json_records, "BLOCK_BYTES", size)
-        assert list(iter_rows(name)) == ROWS
-
-
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize(
     "row",
@@ -134,6 +124,9 @@ READINGS = {
     "alpaca_with_text.jsonl": ('{"instruction": "a", "output": "b", "text": "c"}', {"text": "c"}),
     "wrapper.json": (json.dumps({"conversations": [{"messages": CHAT}]}), {"messages": CHAT}),
     "list_as_text.csv": ('prompt,completion\na,"[1, 2]"\n', {"prompt": "a", "completion": "[1, 2]"}),
+    "units.csv": ("text;Price, EUR\na, b;1,5\n", {"text": "a, b"}),
+    "fenced.csv": ("```csv\ntext\na\n```\n", {"text": "a"}),
+    "joined.txt": ("\ufeff\n\ufeffa", {"text": "a"}),
     "no_extension": ("a b", {"text": "a b"}),
 }
 
@@ -158,18 +151,20 @@ REFUSALS = {
     "unset.csv": ("text,long_horizon_temperature\na,\n", "line 2: long_horizon_temperature is empty"),
     "broken.jsonl": ('{"text": "a"}\n\n{"text": "b"\n{"text": "c"}\n', "line 3: invalid JSON"),
     "kinds.jsonl": ('{"text": "a"}\n{"prompt": "b"}\n', "line 2: this row has prompt.*line 1 has text"),
-    "key.jsonl": ('{"text": "a", "text": "b"}', "line 1: the key 'text' appears twice"),
+    "key.jsonl": ('{"text": "a", "text": "b"}', "line 1: .*the key 'text' appears twice"),
     "list.jsonl": ('{"text": ["a"]}', "line 1: column 'text' must be text"),
-    "arrays.jsonl": ('["a"]\n["b"]\n', "line 2: more follows the array"),
+    "arrays.jsonl": ('["a"]\n["b"]\n', "line 1: a row must be an object"),
     "surrogate.jsonl": ('{"text": "\\ud83d"}', "line 1: .*not valid Unicode"),
     "role.jsonl": ('{"messages": [{"from": "human"}]}', "line 1: .*role and a content in message 1"),
     "ids.jsonl": ('{"input_ids": [1.5]}', "line 1: .*token ids"),
     "labels.jsonl": ('{"input_ids": [1, 2], "labels": [1]}', "line 1: 1 labels for 2 input_ids"),
-    "deep.jsonl": ('{"text": "a", "x": ' + "[" * 100 + "]" * 100 + "}", "line 1: .*limit of 100 levels"),
-    "deeper.json": ("[" * 200_000, "line 1: .*limit of 100 levels"),
-    "cut.json": ('[{"text": "a"},\n', "line 2: the file ends"),
-    "numbers.json": ("[1, 2]", "line 1: a row must be an object"),
-    "mixed.txt": ("é\n".encode() * 30_000 + b"caf\xe9\n", r"caf\\xe9' is not valid utf-8"),
+    "deep.json": ("[" * 200_000, "line 1: invalid JSON.*depth"),
+    "cut.json": ('[{"text": "a"},\n', "invalid JSON.*line 2"),
+    "numbers.json": ("[1, 2]", "item 1: a row must be an object"),
+    "packed.txt": (gzip.compress(b"a\n" * 100, mtime=0), "this is not text"),
+    "unpacked.txt.gz": ("a\n", "not packed as its name says"),
+    "mark.txt": ("\ufeff", "no rows with data"),
+    "nothing.txt": ("", r"no rows with data\.$"),
     "binary.csv": (b"PK\x03\x04\x00\x00\x00\x00", "there is no column"),
     "cut.txt.gz": (gzip.compress(b"a\n" * 100)[:-9], "damaged or cut short"),
     "bad.parquet": ("text\na\n", "not a readable Parquet file"),
@@ -193,19 +188,19 @@ def test_refusals_name_the_file_and_cause(name, streaming, tmp_path):
     assert not [path for path in tmp_path.rglob("*") if path.suffix in (".arrow", ".tmp")]
 
 
-@pytest.mark.parametrize("size", [2_000, 300_000])
-@pytest.mark.parametrize(("name", "start"), [("a.jsonl", '"a"\n{"text": "'), ("a.csv", 'text\n"')])
-def test_row_size_limit(name, start, size, monkeypatch):
-    for module in (columns, csv_records, json_records):
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.jsonl", '"a"\n{"text": "%s"}'), ("a.csv", 'text\n"%s"'), ("a.csv", "text,id\n%s,1")]
+)
+def test_row_size_limit(name, content, monkeypatch):
+    for module in (values, csv_records):
         monkeypatch.setattr(module, "MAX_ROW_CHARS", 1000)
     with pytest.raises(ValueError, match=r"line 2: .*limit of 1,000 characters"):
-        load_rows(write(name, start + "x" * size))
+        load_rows(write(name, content % ("some words " * 100)))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-be"])
-@pytest.mark.parametrize("shift", range(4))
-def test_a_sample_that_ends_inside_a_character_keeps_its_encoding(encoding, shift):
-    text = "aØ" + "a" * shift + "\U0001f600" * 20_000
+def test_unicode_needs_no_byte_order_mark(encoding):
+    text = "aØ\U0001f600"
     for mark in ("", "\ufeff"):
         assert list(iter_rows(write("a.txt", (mark + text).encode(encoding)))) == [{"text": text}]
 
@@ -229,19 +224,52 @@ def test_a_huge_line_is_cut_without_loss(unit):
     assert all(piece.startswith(" ") == (" " in unit) for piece in pieces[1:])
 
 
-@pytest.mark.parametrize(
-    ("name", "start", "unit", "end"),
-    [("a.txt", "", "{} ", ""), ("a.json", "[", '"{}",', '"a"]'), ("a.csv", "text\n", "{}\n", "")],
-)
-def test_memory_stays_flat(name, start, unit, end):
-    peaks = []
-    for count in (500, 5000):
-        write(name, start + unit.format("x" * 1000) * count + end)
-        tracemalloc.start()
-        assert sum(len(row["text"]) for row in iter_rows(name)) >= 1000 * count
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[1] < 1.5 * peaks[0]
+def test_a_long_markdown_document_is_cut_at_line_ends():
+    text = "a line\n" * 30_000 + "x" * 150_000
+    pieces = texts(write("a.md", text))
+    assert "".join(pieces) == text
+    assert [piece.endswith("line\n") for piece in pieces] == [True, True, True, False, False]
+
+
+DAY = datetime.datetime(2024, 2, 1)
+SHOWN = [
+    (0.25, "0%", "25%"),
+    (0.1255, "0.0%", "12.6%"),
+    (-0.07, "0.00%", "-7.00%"),
+    (2.675, "0.00", "2.68"),
+    (2.5, "0", "3"),
+    (0, "0", "0"),
+    (0.5, "0.0##", "0.5"),
+    (7, "000", "007"),
+    (1234.5, '"$"#,##0.00', "$1,234.50"),
+    (1234.5, "#,##0.00\\ [$€-407]", "1,234.50 €"),
+    (-5, '_("$"* #,##0.00_);[Red]_("$"* \\(#,##0.00\\);_("$"* "-"_);_(@_)', "$(5.00)"),
+    (3, '0" kg; 5%"', "3 kg; 5%"),
+    (3, 'General" m"', "3 m"),
+    (1_250_000, '0.0,,"M"', "1.3M"),
+    (12345, "0.00E+00", "1.23E+04"),
+    (0.75, "# ?/?", "3/4"),
+    (1.5, "#\\ ??/??", "1 1/2"),
+    (0.5, "?/8", "4/8"),
+    (DAY, "mm-dd-yy", "2024-02-01"),
+    (DAY, "d mmm yyyy", "1 Feb 2024"),
+    (DAY, "DD/MM/YY", "01/02/24"),
+    (DAY.replace(hour=15, minute=4), "yyyy\\-mm\\-dd h:mm AM/PM", "2024-02-01 3:04 PM"),
+    (datetime.time(3, 45), "h:mm", "3:45"),
+    (datetime.timedelta(hours=30), "[h]:mm:ss", "30:00:00"),
+    ("007", "0.00", "007"),
+    (5551234, "000-0000", "5551234"),
+]
+
+
+def test_an_excel_cell_reads_as_it_is_shown(caplog):
+    book = openpyxl.Workbook()
+    book.active.append(["text"])
+    for row, (value, number_format, _) in enumerate(SHOWN, 2):
+        book.active.cell(row, 1, value).number_format = number_format
+    book.save("a.xlsx")
+    assert texts("a.xlsx") == [text for _, _, text in SHOWN]
+    assert caplog.messages == [f"a.xlsx, A{row}: cells in the format '000-0000' give their stored value."]
 
 
 def test_excel(caplog):

@@ -38,7 +38,7 @@ def read_bank(path: Path) -> dict[str, list[Pair]]:
         raise FileNotFoundError(f"{path}: no such file. Give questions-words.txt as --bank, or leave the flag out.")
     sections: dict[str, dict[Pair, None]] = {}
     name = ""
-    for number, line in read_lines(path, Report(), 10_000):
+    for number, line in read_lines(path, Report()):
         words = line.split()
         if line.lstrip().startswith(":"):
             name = line.strip()[1:].strip()
