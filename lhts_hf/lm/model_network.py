@@ -28,10 +28,11 @@ else:
 
 
 class Traits(NamedTuple):
-    """Whether a network predicts as it does for a row alone, when given left padding, and a cache that branches."""
+    """The ways of running a network under which it predicts as it does for a row alone."""
 
-    pads: bool = True
-    caches: bool = True
+    pads: bool = True  # with left padding
+    caches: bool = True  # with a cache whose rows branch
+    trees: bool = False  # as a tree of tokens: see model_attention.py
 
 
 def traits_of(network: nn.Module) -> Traits:

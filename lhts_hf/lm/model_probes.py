@@ -7,8 +7,10 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
-from .decode_rows import TREE_FAMILIES, BatchDecoder
+from .decode_rows import BatchDecoder
+from .decode_trees import TreeDecoder
 from .load_placement import is_offloaded
+from .model_attention import has_plain_attention
 from .model_conditioning import TemperaturePrefix
 from .model_network import Network, OutputHead, Traits, body_of, evaluation_mode, set_traits, traits_of
 from .model_policy import Policy
@@ -16,6 +18,8 @@ from .model_prefix import pad_left
 
 # These pass the short trials below, and then differ from their stock models in scripts/studies/model_families.py.
 _KNOWN_TO_DIFFER = ("moss_transcribe_diarize", "prophetnet")
+# These need no trial, which saves time at loading. The tests compare each with its stock model.
+WELL_KNOWN = ("gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo2", "phi", "qwen2", "qwen3", "qwen3_moe")
 
 
 @contextmanager
@@ -122,6 +126,15 @@ def _decodes_rightly(policy: Policy, ids: Tensor, alone: Tensor, lengths: list[i
     return _agree(torch.cat(found), torch.cat(expected), policy.network)
 
 
+def _grows_trees_rightly(policy: Policy, ids: Tensor, alone: Tensor) -> bool:
+    """Whether the rows of `ids`, as prompts of two lengths that then change places, keep their states `alone`."""
+    decoder = TreeDecoder()
+    nothing = torch.zeros(0, dtype=torch.long)
+    prompted = decoder.advance(policy, nothing, nothing, [(ids[0, :9].tolist(), 1.0), (ids[1, :4].tolist(), 1.0)])
+    extended = decoder.advance(policy, torch.tensor([1, 0]), ids[[1, 0], [4, 9]])
+    return _agree(torch.cat([prompted, extended]), alone[[0, 1, 1, 0], [8, 3, 4, 9]], policy.network)
+
+
 def _find_traits(network: Network) -> Traits:
     def passes(traits: Traits, trial: Callable[[], bool]) -> bool:
         set_traits(network, traits)
@@ -138,17 +151,19 @@ def _find_traits(network: Network) -> Traits:
         alone = torch.empty(0)
         with suppress(Exception):  # with no body to run, every trial fails
             alone = policy.hidden_states(policy.place(ids), policy.place(torch.ones_like(ids)), torch.ones(2))
+        trees = has_plain_attention(network) and passes(Traits(), lambda: _grows_trees_rightly(policy, ids, alone))
         if passes(Traits(), lambda: decodes([9, 2])):
-            return Traits()
+            return Traits(trees=trees)
         if passes(Traits(), lambda: decodes([6, 6])):
-            return Traits(pads=False)
-        return Traits(pads=passes(Traits(caches=False), lambda: decodes([9, 2])), caches=False)
+            return Traits(pads=False, trees=trees)
+        return Traits(pads=passes(Traits(caches=False), lambda: decodes([9, 2])), caches=False, trees=trees)
 
 
 def examine(network: Network) -> None:
-    """Find out, once, whether the network can be given left padding and a cache. Decoding does without what fails."""
-    is_known = network.config.model_type in TREE_FAMILIES and not network.is_remote_code()
-    if is_known or "lhts_traits" in vars(network) or not _has_weights(network):
+    """Find out, once, whether the network takes left padding, a cache and trees. Decoding does without what fails."""
+    if network.config.model_type in WELL_KNOWN and not network.is_remote_code():
+        vars(network).setdefault("lhts_traits", tuple(Traits(trees=True)))
+    if "lhts_traits" in vars(network) or not _has_weights(network):
         return
     set_traits(network, _find_traits(network))
     if not traits_of(network).caches:
