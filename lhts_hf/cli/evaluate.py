@@ -5,19 +5,20 @@ from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
 
+from ..data.columns import Row
 from ..evaluation.options import EvaluationOptions
 from ..files import Json, write_text
 from ..options import option
 from . import benchmark, diffusion, task
 from .parsing import parse, print_help_if_asked, take
 from .reporting import holding_output, report
-from .shared_options import DEFAULT_MODEL, PromptOptions
+from .shared_options import DEFAULT_MODEL, PromptSourceOptions
 
 _DESCRIPTION = "Measure how close models come to p^(1/T), beside myopic temperature. docs/evaluation.md has the method."
 
 
 @dataclass
-class EvaluateOptions(PromptOptions):
+class EvaluateOptions(PromptSourceOptions):
     model: list[str] | None = option(None, "One or more LHTS checkpoints or stock models. By default GPT-2.")
     output: str = option("outputs/evaluation.json", "The JSON file. The HTML report is written beside it.")
     overwrite: bool = option(False, "Replace those two files if they exist.")
@@ -54,13 +55,32 @@ def _card_folders(names: list[str]) -> list[str]:
     return folders
 
 
+def _prompt_rows(options: EvaluateOptions, count: int) -> list[tuple[str, Row]]:
+    """The first rows of --prompts as training reads them, each with its place in the source."""
+    from ..data.fields import iter_located_rows
+    from ..data.question_files import read_prompter
+
+    if options.stop:
+        raise ValueError("This measure is over whole outputs, which --stop would cut. Lower --max_new_tokens instead.")
+    if not options.prompts:
+        if options.shapes_prompts:
+            raise ValueError("--chat needs --prompts, and so do the other flags that shape a prompt.")
+        return []
+    reading = options.reader_options()
+    prompter = read_prompter(options.prompts, options, **reading)
+    rows = list(islice(iter_located_rows(options.prompts, prompter=prompter, **reading), count))
+    if not rows:
+        raise ValueError(f"{options.prompts}: there are no rows with data.")
+    return rows
+
+
 def _measure(options: EvaluateOptions, settings: EvaluationOptions, output: Path) -> Json:
     import torch
 
     from ..evaluation.comparison import Comparison
     from ..evaluation.results import new_results, save_results
     from ..evaluation.sampling import prompts_from_model
-    from ..inference.prompts import prompts_from_rows
+    from ..inference.prompts import whole_prompts
     from ..lm.load_checkpoints import read_config
     from .machine import load_for_inference
 
@@ -68,9 +88,7 @@ def _measure(options: EvaluateOptions, settings: EvaluationOptions, output: Path
     for name in names:  # a mistyped last model should not cost the time of the first
         if not read_config(name):
             raise ValueError(f"{name} holds no model: it has no config.json.")
-    if options.chat and not options.prompts:
-        raise ValueError("--chat needs --prompts.")
-    rows = list(islice(options.prompt_rows(), settings.num_prompts))
+    rows = _prompt_rows(options, settings.num_prompts)
     source = Path(options.prompts).name if options.prompts else None
     results = new_results({**asdict(settings), "prompts": source, "bf16": options.bf16})
     sizes = (settings.num_prompts, settings.prompt_length, settings.max_new_tokens)
@@ -79,7 +97,7 @@ def _measure(options: EvaluateOptions, settings: EvaluationOptions, output: Path
         model.config.length_policy = options.length_policy or model.config.length_policy
         with torch.autocast(model.device.type, torch.bfloat16, enabled=options.bf16):
             if options.prompts:
-                prompts = prompts_from_rows(model, tokenizer, rows, *sizes)
+                prompts = whole_prompts(model, tokenizer, rows, settings.max_new_tokens, settings.prompt_length)
             else:
                 prompts = prompts_from_model(model, *sizes, settings.seed)
             results["models"].append({"name": name, **Comparison(model, tokenizer, prompts, settings).run(name)})

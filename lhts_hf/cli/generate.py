@@ -4,7 +4,6 @@ import secrets
 import sys
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +12,7 @@ from ..options import check_whole, checked_temperatures, option
 from .parsing import Flags, parse, print_help_if_asked, take
 from .reply_files import SUFFIXES, with_own_columns, write_rows
 from .reporting import holding_files, progress_path, recorded_settings
-from .shared_options import DEFAULT_MODEL, ParticleOptions, PromptOptions
+from .shared_options import DEFAULT_MODEL, ParticleOptions, PromptSourceOptions
 from .terminal import TerminalStreamer, printable
 
 if TYPE_CHECKING:
@@ -25,7 +24,7 @@ _RECORDED = ("num_particles", "length_policy", "neutral_repeats", "top_k", "top_
 
 
 @dataclass
-class GenerateOptions(ParticleOptions, PromptOptions):
+class GenerateOptions(ParticleOptions, PromptSourceOptions):
     model: str = option(DEFAULT_MODEL, "An LHTS checkpoint or a stock causal LM: a Hub id or a folder.")
     prompt: list[str] | None = option(None, "One or more prompts. With none, and no --prompts, an empty one.")
     long_horizon_temperature: list[float] | None = option(None, "One or more. By default the checkpoint's, else 1.")
@@ -43,6 +42,7 @@ class GenerateOptions(ParticleOptions, PromptOptions):
     overwrite: bool = option(False, "Replace that file if it exists.")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.prompt and self.prompts:
             raise ValueError("Give --prompt or --prompts, not both.")
         if self.long_horizon_temperature is not None:
@@ -107,7 +107,7 @@ def _print_replies(options: GenerateOptions) -> None:
     from tqdm.auto import tqdm
     from transformers import set_seed
 
-    rows = list(islice(options.prompt_rows(options.prompt or [""]), options.num_prompts))
+    rows = [row for _, row in _records_and_rows(options)]
     model, tokenizer, prompts = _load(options, rows)
     samplers = _samplers(model, options)
     if options.seed is not None:
@@ -134,28 +134,11 @@ def _print_replies(options: GenerateOptions) -> None:
 
 def _records_and_rows(options: GenerateOptions) -> list[tuple[Json, Json]]:
     """Each input with all of its columns, and the row that the model is given for it."""
-    from ..data.columns import CONTENT_NAMES
-    from ..data.fields import iter_records, row_from_record
-    from ..data.report import Report
+    from ..data.question_files import read_questions
 
-    if not options.prompts:
-        texts = (options.prompt or [""])[: options.num_prompts]
-        return [({"prompt": text}, options.as_sent({"prompt": text})) for text in texts]
-    names = [options.text_column] if options.text_column else CONTENT_NAMES
-    source = iter_records(options.prompts, names, options.dataset_split, options.dataset_config, options.streaming)
-    records = list(islice(source, options.num_prompts))
-    # A column that is empty throughout, such as one left for the answers, says nothing of the layout.
-    filled = {name for _, record in records for name, value in record.items() if value not in (None, "")}
-    report = Report()
-    pairs = []
-    for where, record in records:
-        used = {name: value for name, value in record.items() if name in filled}
-        if (row := row_from_record(used, where, options.text_column, report)) is not None:
-            pairs.append((dict(record), options.as_sent(row)))
-    report.log(options.prompts)
-    if not pairs:
-        raise ValueError(f"{options.prompts}: there are no rows with data.")
-    return pairs
+    source = options.prompts or options.prompt or [""]
+    prompter, questions = read_questions(source, options, limit=options.num_prompts, **options.reader_options())
+    return [(dict(question.record), prompter.row(question)) for question in questions]
 
 
 def _save_replies(options: GenerateOptions, output: Path) -> None:

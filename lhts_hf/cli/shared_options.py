@@ -1,9 +1,9 @@
 """Flags that several commands have."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ..data.options import PromptOptions
 from ..files import Json
 from ..options import check_whole, option
 
@@ -32,22 +32,8 @@ class LoadingOptions:
 
 
 @dataclass
-class PromptOptions(LoadingOptions):
-    prompts: str | None = option(None, "A file, folder or Hub data set of prompts, text or chat rows.")
-    chat: bool = option(False, "Send each text prompt as a user's message, through the chat template.")
-
-    def prompt_rows(self, texts: list[str] | None = None) -> Iterator[Json]:
-        """The rows of `--prompts`, or else `texts` as prompts."""
-        from ..data.loading import iter_rows
-
-        rows = (
-            iter_rows(self.prompts, **self.reader_options()) if self.prompts else ({"prompt": t} for t in texts or [])
-        )
-        yield from map(self.as_sent, rows)
-
-    def as_sent(self, row: Mapping[str, object]) -> Json:
-        text = row.get("prompt", row.get("text"))
-        return {"messages": [{"role": "user", "content": text}]} if self.chat and isinstance(text, str) else dict(row)
+class PromptSourceOptions(PromptOptions, LoadingOptions):
+    prompts: str | None = option(None, "A file, folder or Hub data set of questions, prompts, text or chat rows.")
 
 
 @dataclass

@@ -1,11 +1,11 @@
 """Messages, tools and instruction layouts in the form that chat templates expect."""
 
-import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from .report import normalise, shorten
-from .values import as_json, as_list, as_text, from_cell
+from .values import as_json, as_list, as_text, from_cell, unpacked
 
 Message = dict[str, Any]
 
@@ -24,13 +24,12 @@ def as_messages(value: object) -> list[Message]:
 
 
 def as_text_or_messages(value: object) -> str | list[Message]:
-    """Text stays text unless all of it is the JSON of a list of messages, as in a table's cell."""
+    """Text stays text unless all of it spells a list of messages, as in a table's cell."""
     if isinstance(value, list | tuple):
         return as_messages(value)
     text = as_text(value)
-    try:
-        items = json.loads(text) if text.lstrip().startswith("[") else []
-    except (ValueError, RecursionError):
+    items = unpacked(text) if re.match(r"\s*\[\s*\{", text) else None
+    if not isinstance(items, list):
         return text
     keys = [set(map(normalise, item)) if isinstance(item, dict) else set() for item in items]
     is_chat = all({"from", "value"} <= key or ("role" in key and key & _BODIES) for key in keys)

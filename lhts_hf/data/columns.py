@@ -1,10 +1,16 @@
-"""Decide which columns of a record matter, and what each of them means."""
+"""The one table of column names, and the choice of which column of a record plays which role."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from string import ascii_lowercase
+from typing import TYPE_CHECKING, Any
 
+from .options import PromptOptions
 from .report import Report, listing, normalise, suggestion
+
+if TYPE_CHECKING:
+    from .prompting import Prompter
 
 Row = Mapping[str, Any]
 # Where a value came from ("train.csv, line 7"), and the value: a mapping of columns, a bare text, or None if blank.
@@ -15,43 +21,154 @@ TEMPERATURE = "long_horizon_temperature"
 MASKS = ("attention_mask", "completion_mask", "assistant_masks")
 TOKEN_COLUMNS = ("labels", *MASKS, "position_ids", "seq_lengths")
 CHAT_COLUMNS = ("tools", "documents", "chat_template_kwargs")
+CHAT_NAMES = ("messages", "conversations", "conversation")
 
+# For each role, the names that it may have. The first that is present counts.
+NAMES = {
+    "question": (
+        *CHAT_NAMES,
+        *("question", "question.stem", "problem", "prompt", "query", "instruction", "input", "text", "ctx"),
+    ),
+    "context": ("context", "passage", "article", "paragraph", "story", "body", "input"),
+    "choices": ("choices", "question.choices", "options", "endings", "choices.text"),
+    # What a reply is marked against.
+    "answer": (
+        *("answer", "answers", "answers.text", "final_answer", "correct_answer", "correct_option", "answerkey"),
+        *("answer_key", "target", "gold", "ground_truth", "expected", "label", "correct", "solution", "output"),
+        *("response", "completion"),
+    ),
+    # What training takes as the model's reply. It may be the same column as the answer.
+    "reply": ("output", "response", "completion", "solution", "answer"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+    "documents": ("documents",),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    TEMPERATURE: (TEMPERATURE,),
+}
+CONTENT_NAMES = (*NAMES["question"], "input_ids")
 OWN_NAMES = ("text", "prompt", "messages", "input_ids")
-_CONVERSATIONS = ("conversations", "conversation")
-_QUESTIONS = ("instruction", "question", "problem", "query", "input")
-_ANSWERS = ("output", "response", "completion", "solution", "answer")
-_SYSTEMS = ("system", "system_prompt")
-CONTENT_NAMES = (*OWN_NAMES, *_CONVERSATIONS, *_QUESTIONS)
+OPTION = "option "  # with a label after it, the role of a column that holds one choice
+_OPTION_NAME = re.compile(r"(option|choice|answer|alternative|ending|opt|op|)_?\(?([a-z]|\d{1,2})\)?")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 # Columns that a user would expect to count, so that leaving one out is reported.
-_NOTABLE = {*CONTENT_NAMES, *_ANSWERS, *_SYSTEMS, *_MEDIA, *CHAT_COLUMNS, "functions", "chat_template"}
+_NOTABLE = {
+    *(*CONTENT_NAMES, *NAMES["reply"], *NAMES["system"], *NAMES["tools"]),
+    *(*_MEDIA, *CHAT_COLUMNS, "chat_template"),
+}
+
+
+def question_columns(
+    names: Sequence[str], where: str, options: PromptOptions, text_column: str | None = None
+) -> dict[str, str]:
+    """The column that plays each role in a record with these `names`. Only the question is sure to be there."""
+    named = {role: getattr(options, f"{role}_column") for role in ("question", "context", "choices", "answer")}
+    named["question"] = named["question"] or text_column
+    columns = {role: find_column(name, names, where) for role, name in named.items() if name}
+    free = {normalise(name) for name in names if name not in columns.values()}
+
+    def take(role: str, candidates: Iterable[str]) -> None:
+        found = next((name for name in candidates if name in free), None)
+        if found and role not in columns and named.get(role) != "":
+            columns[role] = find_column(found, names, where, exact=False)
+
+    if options.template:  # it is filled in from text, even where the same row is also there as a chat
+        take("question", [name for name in NAMES["question"] if name not in CHAT_NAMES])
+    if "completion" in free:
+        take("question", ["messages", "prompt"])
+    take("question", [*NAMES["question"], *map(normalise, options.template_fields)])
+    if "question" not in columns:
+        raise Wanted().missing(names, where)
+    kind = normalise(columns["question"])
+    free.discard(kind)
+    roles = {role: NAMES[role] for role in NAMES if role != "question"}
+    if kind in CHAT_NAMES:  # a chat is complete as it is
+        roles |= {"context": (), "choices": (), "reply": (), "history": ()}
+    elif kind == "prompt":
+        roles["reply"] = ("completion",)
+    elif kind == "text" or (text_column and not options.question_column):
+        roles["reply"] = ()
+    if options.answer_column is not None:
+        roles["reply"] = ()
+    if options.answer_column and kind not in CHAT_NAMES:
+        columns["reply"] = columns["answer"]
+    for role, candidates in roles.items():
+        take(role, candidates)
+    if "choices" not in columns and named["choices"] is None and kind not in CHAT_NAMES:
+        columns |= _option_columns([name for name in names if name not in columns.values()], "answer" in columns)
+    return columns
+
+
+def _option_columns(names: Sequence[str], has_answer: bool) -> dict[str, str]:
+    """Columns that hold one choice each, such as `A` and `B`, or `Option 1` and `Option 2`."""
+    families: dict[str, dict[str, str]] = {}
+    for name in names:
+        if match := _OPTION_NAME.fullmatch(normalise(name)):
+            prefix, label = match.groups()
+            # With no other answer column, `answer_1` and `answer_2` are right answers, which must not be shown.
+            if label.isalpha() or (prefix and (prefix != "answer" or has_answer)):
+                families.setdefault(prefix, {})[label] = name
+    for prefix in sorted(families, key=len, reverse=True):
+        for labels in (list(ascii_lowercase), list(map(str, range(26))), list(map(str, range(1, 27)))):
+            count = next((index for index, label in enumerate(labels) if label not in families[prefix]), len(labels))
+            if count > 1:
+                return {OPTION + label: families[prefix][label] for label in labels[:count]}
+    return {}
+
+
+def report_ignored(columns: Mapping[str, str], names: Sequence[str], where: str, report: Report) -> None:
+    """Note the columns that play no role, where a user could expect them to."""
+    used = list(dict.fromkeys(map(normalise, columns.values())))
+    kind = normalise(columns.get("question", "text"))
+    # Beside a prompt or a question, an unknown column is often the answer or the choices under another name.
+    is_open = kind not in ("text", *CHAT_NAMES) and not (kind == "prompt" and "reply" in columns)
+    present = set(map(normalise, names)) - {""}
+    if ignored := sorted((present if is_open else present & {*_NOTABLE, *NAMES["choices"]}) - set(used)):
+        report.note(f"using {listing(used)} and ignoring {listing(ignored)}.", where)
 
 
 @dataclass(frozen=True)
 class Wanted:
-    """The columns that a reader looks for: `text_column`, `any_of` some names, or else those of a kind of row."""
+    """What a reader looks for: a column with `any_of` some names, or else the columns of a row to train on.
+
+    `text_column` names the text or question of such a row, and `prompter` turns its question into a prompt.
+    """
 
     text_column: str | None = None
     any_of: tuple[str, ...] = ()
+    prompter: "Prompter | None" = None
+
+    @property
+    def options(self) -> PromptOptions:
+        return self.prompter.options if self.prompter else PromptOptions()
+
+    @property
+    def _named(self) -> Sequence[str]:
+        """The names to look for in place of the usual ones."""
+        if self.any_of:
+            return () if self.any_of[: len(CONTENT_NAMES)] == CONTENT_NAMES else self.any_of
+        name = self.options.question_column or self.text_column
+        return () if name is None else [name]
 
     def fit(self, names: Iterable[str]) -> int:
         """How surely these are the column names of a table with what is wanted: 0 for not at all, up to 2."""
         present = {normalise(name[:1000]) for name in names}
-        if self.any_of or self.text_column is not None:
-            return 2 * any(normalise(name) in present for name in self.any_of or [str(self.text_column)])
-        if present & {*OWN_NAMES, *_CONVERSATIONS}:
+        if self._named:
+            return 0 if present.isdisjoint(map(normalise, self._named)) else 2
+        if present & {*OWN_NAMES, *CHAT_NAMES}:
             return 2
-        return 0 if present.isdisjoint(_QUESTIONS) else 1 if present.isdisjoint(_ANSWERS) else 2
+        if present.isdisjoint(map(normalise, self.any_of or [*CONTENT_NAMES, *self.options.template_fields])):
+            return 0
+        return 1 if present.isdisjoint(NAMES["answer"]) else 2
 
     def missing(self, names: Sequence[str], where: str) -> ValueError:
         found = f"Columns found: {listing(name for name in names if name.strip())}."
-        if wanted := self.any_of or ([] if self.text_column is None else [self.text_column]):
+        if wanted := self._named:
             either = " or ".join(map(repr, wanted))
             return ValueError(f"{where}: there is no column {either}. {found}{suggestion(wanted[0], names)}")
         return ValueError(
-            f"{where}: there is no column named text, prompt, messages, conversations, instruction, question or "
-            f"input_ids. {found} "
-            "Rename a column, add a header row if there is none, or name the column to use with --text_column."
+            f"{where}: there is no column named question, prompt, text, messages or the like. {found} Rename a column, "
+            "add a header row if there is none, or name the column to use with --question_column or --text_column."
         )
 
     def required(self, names: Sequence[str], where: str) -> list[str]:
@@ -60,59 +177,45 @@ class Wanted:
             present = set(map(normalise, names))
             return [find_column(name, names, where) for name in self.any_of if normalise(name) in present][:1]
         chosen = self.choose(names, where, Report())
-        return [chosen[column] for column in chosen if column not in (*CHAT_COLUMNS, "system", "history", "context")]
+        return [chosen["question"]] if "question" in chosen else list(chosen.values())
 
     def to_read(self, names: Sequence[str], where: str, report: Report) -> list[str]:
         """The columns that may be used. Leaving out the rest keeps images and audio from being decoded."""
         if self.any_of:
             return list(names)
         chosen = self.choose(names, where, report)
-        may_be_chat = "messages" in chosen or "prompt" in chosen
-        return [name for name in names if name in chosen.values() or (may_be_chat and is_template_variable(name))]
+        if "question" not in chosen:
+            return [name for name in names if name in chosen.values()]
+        used = {*map(normalise, [*chosen.values(), *self.options.template_fields])}
+        may_be_chat = normalise(chosen["question"]) in ("prompt", *CHAT_NAMES)
+        return [name for name in names if normalise(name) in used or (may_be_chat and is_template_variable(name))]
 
     def choose(self, names: Sequence[str], where: str, report: Report) -> dict[str, str]:
-        """Map each column of the result to the name that it has in the source."""
+        """The column that plays each role in a row to train on: token ids, a `text`, or a `question`."""
         if not self.fit(names):
             raise self.missing(names, where)
         present = {normalise(name) for name in names}
-        chosen = {}
-        if self.text_column is not None:
-            chosen["text"] = find_column(self.text_column, names, where)
-        elif {"text", "prompt"} <= present and not present & {"input_ids", "messages", "completion"}:
+        is_asked = self.options.shapes_prompts
+        if not self._named and present & {*OWN_NAMES, "completion"} == {"text", "prompt"}:
             raise ValueError(
                 f"{where}: either text or prompt could be meant. Columns found: {listing(names)}. "
                 "Choose one with --text_column, or rename text to completion if it answers the prompt."
             )
-        used: list[str] = []
-        for column, spellings in {**({} if chosen else _layout(present)), TEMPERATURE: [TEMPERATURE]}.items():
-            for name in [name for name in spellings if name in present and name not in used][:1]:
-                chosen[column] = find_column(name, names, where, exact=False)
-                used.append(name)
-        # Beside a prompt or a question, an unknown column is often the answer or the choices under another name.
-        is_open = "question" in chosen or ("prompt" in chosen and "completion" not in chosen)
-        rivals = present - {""} if is_open else present & _NOTABLE
-        if self.text_column is None and (ignored := sorted(rivals - set(used))):
-            report.note(f"using {listing(used)} and ignoring {listing(ignored)}.", where)
+        questions = present & set(NAMES["question"]) - {"ctx", "input"}
+        roles: Sequence[str] = [TEMPERATURE]
+        if self.text_column is not None and not is_asked:
+            chosen = {"text": find_column(self.text_column, names, where)}
+        elif "input_ids" in present and not self._named:
+            chosen = {}
+            roles = ["input_ids", *TOKEN_COLUMNS, TEMPERATURE]
+        elif not is_asked and questions - {"instruction"} == {"text"}:  # Alpaca's text is its whole row, rendered
+            chosen = {"text": find_column("text", names, where, exact=False)}
+        else:
+            chosen = question_columns(names, where, self.options, self.text_column)
+        chosen |= {role: find_column(role, names, where, exact=False) for role in roles if role in present}
+        if self.text_column is None and not self.options.template:
+            report_ignored({role: chosen[role] for role in chosen if role != "answer"}, names, where, report)
         return chosen
-
-
-def _layout(present: Collection[str]) -> dict[str, Sequence[str]]:
-    """For the first layout that fits, the names under which each of its columns may come."""
-    chat = {"tools": ["tools", "functions"], "documents": ["documents"], "chat_template_kwargs": CHAT_COLUMNS[2:]}
-    if "input_ids" in present:
-        return {name: [name] for name in ("input_ids", *TOKEN_COLUMNS)}
-    if "messages" in present:
-        return {"messages": ["messages"], **chat}
-    if "prompt" in present:
-        return {"prompt": ["prompt"], "completion": ["completion"], **chat}
-    if "text" in present:
-        return {"text": ["text"]}
-    if any(name in present for name in _CONVERSATIONS):
-        return {"messages": _CONVERSATIONS, "system": _SYSTEMS, **chat}
-    question = {"question": _QUESTIONS, "context": ["input", "context"]}
-    if any(name in present for name in _ANSWERS):
-        return {**question, "answer": _ANSWERS, "system": _SYSTEMS, "history": ["history"], **chat}
-    return question
 
 
 def is_template_variable(name: str) -> bool:

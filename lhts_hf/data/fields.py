@@ -5,8 +5,10 @@ from typing import Any
 
 from .columns import CONTENT_NAMES, Row, Wanted, find_column
 from .loading import Reader
+from .prompting import Prompter
+from .questions import flattened
 from .report import Report
-from .rows import clean_rows
+from .rows import located_rows
 from .sources import Source
 
 
@@ -16,25 +18,25 @@ def iter_records(
     split: str | None = None,
     config_name: str | None = None,
     streaming: bool = True,
-    plain_text: bool = True,
+    text_name: str | None = "text",
 ) -> Iterator[tuple[str, Row]]:
     """Where each record is, and all of its columns with their names and values as the source has them.
 
     A record must have one of the columns in `candidates`, by which a table's header is found too. A line of plain text
-    gets the first of them as its name, or is refused if `plain_text` is off. Blank records are skipped and reported.
+    becomes a column `text_name`, or with None is refused. Blank records are skipped and reported.
     """
     wanted = Wanted(any_of=tuple(candidates))
     reader = Reader(source, split, config_name, wanted, streaming)
     report = Report()
     try:
-        for where, record in reader.records(report):
+        for where, record in flattened(reader.records(report)):
             if not record or (isinstance(record, str) and record.isspace()):
                 report.skip("blank", where)
                 continue
             if isinstance(record, str):
-                if not plain_text:
+                if text_name is None:
                     raise ValueError(f"{where}: this is plain text. Give a table with a column {candidates[0]!r}.")
-                record = {candidates[0]: record}
+                record = {text_name: record}
             if not wanted.fit(record):
                 raise wanted.missing(list(record), where)
             report.kept += 1
@@ -43,11 +45,22 @@ def iter_records(
         report.log(reader.name)
 
 
-def row_from_record(
-    record: Row, where: str, text_column: str | None = None, report: Report | None = None
-) -> Row | None:
-    """The row that `iter_rows` gives for a record, or None where it would skip it, which is counted in `report`."""
-    return next(clean_rows([(where, record)], Wanted(text_column), report or Report()), None)
+def iter_located_rows(
+    source: Source,
+    *,
+    split: str | None = None,
+    config_name: str | None = None,
+    text_column: str | None = None,
+    streaming: bool = False,
+    prompter: Prompter | None = None,
+) -> Iterator[tuple[str, Row]]:
+    """The rows of `load_rows` as they are asked for, each with its place in the source."""
+    reader = Reader(source, split, config_name, Wanted(text_column, prompter=prompter), streaming)
+    report = Report()
+    try:
+        yield from located_rows(reader.records(report), reader.wanted, report)
+    finally:
+        report.log(reader.name)
 
 
 def iter_fields(
@@ -56,7 +69,7 @@ def iter_fields(
     """Where each row is, and its values in `columns`. Rows in which one is empty are skipped and reported."""
     report = Report()
     try:
-        for where, record in iter_records(source, columns[:1], split, config_name, plain_text=False):
+        for where, record in iter_records(source, columns[:1], split, config_name, text_name=None):
             values = [record[find_column(name, list(record), where)] for name in columns]
             if any(value is None or value == [] or not str(value).strip() for value in values):
                 report.skip("with an empty column", where)

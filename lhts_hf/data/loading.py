@@ -14,6 +14,7 @@ from ..files import write_text
 from .arrow import features_of, stored
 from .columns import Record, Row, Wanted
 from .formats import read_dataset, read_file
+from .prompting import Prompter
 from .report import Report
 from .rows import clean_rows
 from .sources import Source, names_in, resolve
@@ -26,6 +27,7 @@ def load_rows(
     config_name: str | None = None,
     text_column: str | None = None,
     streaming: bool = False,
+    prompter: Prompter | None = None,
 ) -> datasets.Dataset | datasets.IterableDataset:
     """Load a source as rows of one kind, logging a warning for anything skipped. See docs/data.md.
 
@@ -35,8 +37,9 @@ def load_rows(
         config_name: The configuration of a Hub data set.
         text_column: A column to use as `text`.
         streaming: Read the source afresh on each pass, in place of checking and caching it first.
+        prompter: What turns a question into a prompt. The default has no flags set.
     """
-    reader = Reader(source, split, config_name, Wanted(text_column), streaming)
+    reader = Reader(source, split, config_name, Wanted(text_column, prompter=prompter), streaming)
     features = features_of(next(reader.rows(Report())))
     if streaming:
         return datasets.IterableDataset.from_generator(partial(_stored_rows, reader, features), features=features)

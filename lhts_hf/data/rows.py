@@ -2,17 +2,15 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from . import chats
-from .columns import CHAT_COLUMNS, MASKS, TEMPERATURE, TOKEN_COLUMNS, Record, Row, Wanted, is_template_variable
-from .report import Report, listing
-from .values import as_integers, as_json, as_temperature, as_text
+from .columns import CHAT_COLUMNS, MASKS, TEMPERATURE, TOKEN_COLUMNS, Record, Row, Wanted
+from .prompting import Prompter
+from .questions import flattened, read_question
+from .report import Report
+from .values import as_integers, as_temperature, as_text, converted
 
-# Set on a chat that was made from an instruction and its answer, which a model without a template can train on too.
-TEMPLATE_OPTIONAL = "template_optional"
 # The key under which a stored chat's first message holds the whole row as JSON. See arrow.py.
 WHOLE_ROW = "whole_row"
 CONTENT = ("input_ids", "messages", "text", "prompt", "completion")
@@ -20,61 +18,59 @@ CONTENT = ("input_ids", "messages", "text", "prompt", "completion")
 _whole_numbers = partial(as_integers, what="whole numbers from 0", allowed=range(2**31))
 _token_ids = partial(_whole_numbers, what="token ids (whole numbers from 0)")
 _CONVERTERS: dict[str, Callable[[object], object]] = {
-    **dict.fromkeys(("text", "system", "context"), as_text),
-    **dict.fromkeys(("question", "answer"), lambda value: as_text(json.dumps(value) if type(value) is bool else value)),
-    **dict.fromkeys(("prompt", "completion"), chats.as_text_or_messages),
-    **dict.fromkeys(("position_ids", "seq_lengths"), _whole_numbers),
-    **dict.fromkeys(MASKS, partial(as_integers, what="zeros and ones", allowed=range(2))),
+    "text": as_text,
     "input_ids": _token_ids,
     "labels": partial(_token_ids, also=-100),
-    "messages": chats.as_messages,
-    "history": chats.as_history,
-    "tools": chats.as_tools,
-    "documents": chats.as_documents,
-    "chat_template_kwargs": chats.as_settings,
+    **dict.fromkeys(("position_ids", "seq_lengths"), _whole_numbers),
+    **dict.fromkeys(MASKS, partial(as_integers, what="zeros and ones", allowed=range(2))),
     TEMPERATURE: as_temperature,
 }
 
 
-def clean_row(record: object, where: str, wanted: Wanted, report: Report) -> dict[str, Any]:
-    """The clean row for a mapping of columns. A clean row gives itself."""
-    if not hasattr(record, "items"):
-        raise ValueError(f"{where}: Rows must be dicts such as {{'text': ...}}, not {type(record).__name__}.")
-    given = {str(name): value.tolist() if hasattr(value, "tolist") else value for name, value in record.items()}
-    for value in list(given.values()):
+def as_record(given: object, where: str) -> dict[str, Any]:
+    """A mapping of columns as a dict, with lists for arrays, and with a stored chat restored."""
+    if not hasattr(given, "items"):
+        raise ValueError(f"{where}: Rows must be dicts such as {{'text': ...}}, not {type(given).__name__}.")
+    record = {str(name): value.tolist() if hasattr(value, "tolist") else value for name, value in given.items()}
+    for value in list(record.values()):
         if isinstance(value, list) and value and isinstance(value[0], dict) and value[0].get(WHOLE_ROW):
-            given = json.loads(value[0][WHOLE_ROW]) | {name: given[name] for name in given if name not in CONTENT}
-    chosen = wanted.choose(list(given), where, report)
-    row: dict[str, Any] = {}
-    for column, name in chosen.items():
-        try:
-            row[column] = _CONVERTERS[column](given[name])
-        except ValueError as error:
-            raise ValueError(f"{where}: column {name!r} {error}. Columns found: {listing(given)}.") from None
-    _join_turns(row)
-    for column in CHAT_COLUMNS:
-        if row.get(column) and not is_chat(row):
-            report.note(f"ignoring {column!r} beside plain text. Write the prompt as a list of messages.", where)
-        if not (row.get(column) and is_chat(row)):
-            row.pop(column, None)
-    if is_chat(row) and "question" not in chosen:
-        row |= _template_variables({name: given[name] for name in given if name not in chosen.values()})
-    if not empty_column(row):
+            record = json.loads(value[0][WHOLE_ROW]) | {name: record[name] for name in record if name not in CONTENT}
+    return record
+
+
+def clean_row(given: object, where: str, wanted: Wanted, report: Report) -> dict[str, Any]:
+    """The clean row for a mapping of columns. A clean row gives itself, and a worked example an empty row."""
+    record = as_record(given, where)
+    chosen = wanted.choose(list(record), where, report)
+    if "question" in chosen:
+        prompter = wanted.prompter or Prompter()
+        question = read_question(record, chosen, where)
+        row = {} if prompter.shows(question) else prompter.training_row(question)
+        for column in CHAT_COLUMNS:
+            if row and column in question.variables and not is_chat(row):
+                report.note(f"ignoring {column!r} beside plain text. Use --chat, or a list of messages.", where)
+    else:
+        row = {role: converted(record, name, _CONVERTERS[role], where) for role, name in chosen.items()}
+    if _is_usable(row):
         _check(row, where)
     return row
 
 
-def clean_rows(records: Iterable[Record], wanted: Wanted, report: Report, keep_empty: bool = False) -> Iterator[Row]:
-    """Yield rows that are all of one kind, counting in `report` those left out."""
+def located_rows(
+    records: Iterable[Record], wanted: Wanted, report: Report, keep_empty: bool = False
+) -> Iterator[tuple[str, Row]]:
+    """Rows that are all of one kind, each with its place in the source. Those left out are counted in `report`."""
     first = None
-    for where, record in records:
+    for where, record in flattened(records):
         if not keep_empty and not record:
             report.skip("blank", where)
             continue
         if not keep_empty and isinstance(record, str):
-            record = {wanted.text_column or "text": record}
-        row = clean_row(record, where, wanted, report)
-        if not (empty := empty_column(row)):
+            record = {wanted.options.question_column or wanted.text_column or "text": record}
+        if not (row := clean_row(record, where, wanted, report)):
+            report.skip("among the worked examples", where)
+            continue
+        if _is_usable(row):
             columns = (column for column in (*CONTENT, *TOKEN_COLUMNS, TEMPERATURE) if column in row)
             shape = ", ".join(f"{column} ({type(row[column]).__name__})" for column in columns)
             first = first or (where, shape)
@@ -84,10 +80,21 @@ def clean_rows(records: Iterable[Record], wanted: Wanted, report: Report, keep_e
                     "Rows with different columns cannot be mixed; make all of one kind."
                 )
         elif not keep_empty:
-            report.skip("blank" if empty == "text" else f"with an empty {empty}", where)
+            report.skip("blank" if "text" in row else f"with an empty {empty_column(row)}", where)
             continue
         report.kept += 1
-        yield row
+        yield where, row
+
+
+def clean_rows(records: Iterable[Record], wanted: Wanted, report: Report, keep_empty: bool = False) -> Iterator[Row]:
+    """`located_rows` without the places."""
+    return (row for _, row in located_rows(records, wanted, report, keep_empty))
+
+
+def _is_usable(row: Row) -> bool:
+    """Whether a clean row has something to train on, or at least a prompt to sample from."""
+    empty = empty_column(row)
+    return empty is None or (empty == "completion" and bool(row["prompt"]) and row["completion"] == "")
 
 
 def is_chat(row: Row) -> bool:
@@ -102,33 +109,6 @@ def empty_column(row: Row) -> str | None:
             if not value or (isinstance(value, str) and value.isspace()):
                 return column
     return None
-
-
-def _join_turns(row: dict[str, Any]) -> None:
-    """Replace the columns of an instruction layout, and ShareGPT's system prompt, by messages or a prompt."""
-    system = row.pop("system", "")
-    opening = [{"role": "system", "content": system}] if system.strip() else []
-    if "question" in row:
-        question = "\n\n".join(part for part in (row.pop("question"), row.pop("context", "")) if part.strip())
-        turns = [*opening, *row.pop("history", []), {"role": "user", "content": question}]
-        if (answer := row.pop("answer", None)) is None:
-            row["prompt"] = question
-        else:
-            row["messages"] = [*turns, {"role": "assistant", "content": answer}] if question and answer.strip() else []
-            row[TEMPLATE_OPTIONAL] = True
-    elif row.get("messages") and row["messages"][:1] != opening:
-        row["messages"] = opening + row["messages"]
-
-
-def _template_variables(columns: Row) -> Row:
-    """The other columns of a chat row. Its template may read any of them, such as `enable_thinking`."""
-    variables = {}
-    for name, value in columns.items():
-        if is_template_variable(name) and value is not None and value != "":
-            truth = {"true": True, "false": False}.get(value.lower()) if isinstance(value, str) else None
-            with suppress(ValueError):  # a template can do nothing with bytes or pictures
-                variables[name] = as_json(value) if truth is None else truth
-    return variables
 
 
 def _check(row: Row, where: str) -> None:

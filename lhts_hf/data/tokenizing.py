@@ -11,8 +11,9 @@ from ..lm.model_prefix import check_context
 from ..lm.model_temperatures import as_temperatures
 from .chats import Message
 from .columns import MASKS, TEMPERATURE, Row, Wanted
+from .prompting import TEMPLATE_OPTIONAL
 from .report import Report
-from .rows import TEMPLATE_OPTIONAL, clean_row, empty_column, is_chat
+from .rows import clean_row, empty_column, is_chat
 from .templates import Chat, shared_length
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 IGNORED = -100
+MAX_PROMPT_CHARS = 1_000_000  # tokenizing takes seconds and hundreds of megabytes for each million
 # Token ids without the start token, their labels, and what was done to make them fit.
 Piece = tuple[list[int], list[int], int]
 
@@ -42,7 +44,7 @@ def report_outcomes(counts: Counter[int]) -> None:
 
 def is_prompt_only(row: Row) -> bool:
     row = clean_row(row, "The data", Wanted(), Report())
-    return not _turns(row)[1] if "messages" in row else "prompt" in row and "completion" not in row
+    return not _turns(row)[1] if "messages" in row else "prompt" in row and not row.get("completion")
 
 
 def _turns(row: Row) -> tuple[list[Message], list[Message]]:
@@ -139,6 +141,10 @@ class RowTokenizer:
             begin = next((i for i, label in enumerate(labels) if label != IGNORED), len(ids))
             return ids[:begin], ids[begin:]
         lead, body, text = self._texts(row, where, report)
+        if self.prompt_length is not None and len(lead) > MAX_PROMPT_CHARS:
+            raise ValueError(
+                f"{where}: the prompt has {len(lead):,} characters, and the limit is {MAX_PROMPT_CHARS:,}. Shorten it."
+            )
         whole = self._encode(text)
         begin = int(whole[:1] == [self.start_token_id])
         # A token that spans the boundary is the completion's.
@@ -164,14 +170,19 @@ class RowTokenizer:
         if not is_chat(row):
             prompt = row["prompt"]
             reply = row.get("completion", "")
+            if reply and self.prompt_length is None and reply[0] == "\n" and self._tokenizer().chat_template:
+                report.note("this model has a chat template, and is trained on plain text. Try --chat.", where)
         elif row.get("messages") == [] or (row.get("prompt") == [] and not row.get("completion")):
             prompt = reply = ""
         elif row.get(TEMPLATE_OPTIONAL) and not self._tokenizer().chat_template:
-            report.note("the model has no chat template, so a question and its answer are joined as text.", where)
-            prompt = "".join(f"{message['content']}\n" for message in row["messages"][:-1])
-            reply = row["messages"][-1]["content"]
+            report.note("the model has no chat template, so an instruction and its reply are joined as text.", where)
+            turns, replies = _turns(row)
+            prompt = "\n\n".join(message["content"] for message in turns)
+            reply = "".join(f"\n{message['content']}" for message in replies)
         else:
             return self._chat_texts(row, where, report)
+        if self.prompt_length is not None:  # a reply could change the prompt's last token
+            reply = ""
         return prompt, prompt + reply.rstrip()[:-1], prompt + reply
 
     def _chat_texts(self, row: Row, where: str, report: Report) -> tuple[str, str, str]:

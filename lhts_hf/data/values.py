@@ -1,12 +1,33 @@
 """Check and convert the value of one column. A ValueError's message continues "column 'name' ..."."""
 
+import ast
 import datetime
 import json
 import math
 import re
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
 
-from .columns import MAX_ROW_CHARS
-from .report import shorten
+from .columns import MAX_ROW_CHARS, Row
+from .report import listing, shorten
+
+_Value = TypeVar("_Value")
+# The pieces of a printed list or mapping: a quoted text, NumPy's dtype, a call such as "array(", a word, or one sign.
+_PIECE = re.compile(
+    r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|,\s*+dtype=[\w'<>|]+|[^\s'"\[\]{}(),:]++\(?|\S""", re.DOTALL
+)
+_CALL = re.compile(r"(?:array|list|np\.\w+)\(")
+_SPAN_KEYS = {"text", "answer_start", "answer_end", "start", "end", "value"}  # of a mapping that only wraps a text
+
+
+def converted(record: Row, name: str, convert: Callable[[Any], _Value], where: str) -> _Value:
+    """One column's value through `convert`, whose error then names the row and the column."""
+    try:
+        return convert(record[name])
+    except ValueError as error:
+        raise ValueError(f"{where}: column {name!r} {error}. Columns found: {listing(record)}.") from None
 
 
 def as_text(value: object) -> str:
@@ -25,8 +46,53 @@ def as_text(value: object) -> str:
     return text
 
 
+def as_texts(value: object) -> list[str]:
+    """A value or a list of values as trimmed texts.
+
+    SQuAD's and TriviaQA's mappings give the texts that they hold. Any other mapping, or a list of them such as tool
+    calls, gives its JSON.
+    """
+    if _wraps_texts(value) and isinstance(value, Mapping):
+        return as_texts([value[key] for key in ("text", "value", "aliases") if key in value])
+    items = value if isinstance(value, list | tuple) else [value]
+    if items and all(isinstance(item, Mapping) and not _wraps_texts(item) for item in items):
+        return [json.dumps(as_json(value), ensure_ascii=False)]
+    if isinstance(value, list | tuple):
+        return [text for item in value for text in as_texts(item)]
+    if value is Ellipsis:
+        raise ValueError("holds a list that was shortened with '...' when it was saved; save it as JSON Lines")
+    return [("yes" if value else "no") if isinstance(value, bool) else as_text(value).strip()]
+
+
+def _wraps_texts(value: object) -> bool:
+    if not isinstance(value, Mapping):
+        return False
+    return ("text" in value or "value" in value) and (set(value) <= _SPAN_KEYS or "aliases" in value)
+
+
+def unpacked(value: object) -> object:
+    """The list or mapping that a table's cell spells, in JSON or as Python or NumPy print it. Else the value itself."""
+    if not isinstance(value, str) or value.lstrip()[:1] + value.rstrip()[-1:] not in ("[]", "{}"):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(value)
+    pieces = [""]
+    for piece in _PIECE.findall(value):
+        if piece[0] == "," and piece != ",":  # a dtype
+            continue
+        if pieces[-1] not in "[{(,:" and piece not in "]}),:":  # NumPy puts no commas between items
+            pieces.append(",")
+        pieces.append("(" if _CALL.fullmatch(piece) else "None" if piece == "nan" else piece)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("error")  # an unknown escape, as in "\sqrt", shows that Python did not print this
+        parsed = ast.literal_eval("".join(pieces))
+        return parsed if isinstance(parsed, list | dict) else value
+    return value
+
+
 def from_cell(value: object, expected: str) -> object:
-    """Parse the JSON that a table's cell holds in place of a list or a mapping. Other values stay as they are."""
+    """Parse the list or mapping that a table's cell spells. Values that are not text stay as they are."""
+    value = unpacked(value)
     if not isinstance(value, str):
         return None if isinstance(value, float) and math.isnan(value) else value
     try:

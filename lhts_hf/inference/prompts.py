@@ -42,10 +42,17 @@ def prompts_from_rows(
 
 
 def whole_prompts(
-    model: LHTSForCausalLM, tokenizer: PreTrainedTokenizerBase, rows: Iterable[tuple[str, Row]], new_tokens: int
+    model: LHTSForCausalLM,
+    tokenizer: PreTrainedTokenizerBase | None,
+    rows: Iterable[tuple[str, Row]],
+    new_tokens: int,
+    text_length: int = _NO_LIMIT,
 ) -> list[list[int]]:
-    """A prompt for each row, which comes with its place in the source. One that does not fit is an error."""
-    tokenize = row_tokenizer(model, tokenizer, max_length=_NO_LIMIT, prompt_length=_NO_LIMIT)
+    """A prompt for each row, which comes with its place in the source. One that does not fit is an error.
+
+    A document, which has no prompt, gives its first `text_length` tokens.
+    """
+    tokenize = row_tokenizer(model, tokenizer, max_length=_NO_LIMIT, prompt_length=text_length)
     prompts = []
     for where, row in rows:
         ids = next(tokenize(row, where))["input_ids"]

@@ -14,9 +14,9 @@ import numpy as np
 from ..answers.choices import TRUTHS, UNLISTED_LETTERS, read_letter, read_truth
 from ..answers.numbers import last_number, only_number, same_number
 from ..answers.texts import contains, normalised
+from ..data.questions import Question
 from ..data.report import shorten
 from ..extras import import_extra
-from .questions import Question
 
 
 class Mark(NamedTuple):

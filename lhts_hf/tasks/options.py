@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from ..data.options import PromptOptions
 from ..options import check_whole, checked_temperatures, option
 
 SAMPLERS = ("greedy", "myopic", "vote", "likeliest", "beam", "particles", "particle_vote", "model", "model_greedy")
@@ -13,25 +14,10 @@ DEFAULT_MYOPIC_TEMPERATURES = (0.3, 0.7)
 DEFAULT_PARTICLES = 4
 
 
-def _with_line_breaks(text: str) -> str:
-    """A shell passes `\\n` on as two characters. Text that has real line breaks is taken as it is."""
-    return text if "\n" in text else text.replace("\\n", "\n")
-
-
 @dataclass
-class QuestionOptions:
+class QuestionOptions(PromptOptions):
     dataset: str | None = option(None, "A file, folder or Hub data set of questions with their answers.")
     limit: int | None = option(None, "Use only the first this many questions.")
-    question_column: str | None = option(None, "By default question, problem, prompt, query or the like.")
-    answer_column: str | None = option(None, "By default answer, answers, target, label or the like.")
-    context_column: str | None = option(None, "A text to put before the question. By default context or passage.")
-    choices_column: str | None = option(None, "A list to choose from. By default choices or options.")
-    chat: bool = option(False, "Send each question as a user's message, through the chat template.")
-    system_prompt: str | None = option(None, "A system message, or without --chat a text that opens the prompt.")
-    template: str | None = option(None, r"The prompt, with columns in braces, such as 'Q: {question}\nA:'.")
-    examples: str | None = option(None, "A source of worked examples to show first, with the same columns.")
-    num_examples: int | None = option(None, "How many to show. With no --examples, the first questions become them.")
-    stop: list[str] | None = option(None, "Texts that end a reply. After examples with no --chat, a blank line does.")
     marker: str | None = option(
         None, f"How to mark: {', '.join(MARKERS)}, or your function as file.py:name. By default it follows the answers."
     )
@@ -40,20 +26,16 @@ class QuestionOptions:
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not self.dataset:
             raise ValueError("Give the questions as --dataset: a table with columns such as question and answer.")
         check_whole("limit", self.limit, 1)
-        check_whole("num_examples", self.num_examples, 0)
         if self.marker is not None and self.marker not in MARKERS and ":" not in self.marker:
             raise ValueError(f"--marker must be one of {', '.join(MARKERS)} or file.py:name, not {self.marker!r}.")
         try:
             re.compile(self.answer_pattern or "")
         except re.error as error:
             raise ValueError(f"--answer_pattern is not a valid regular expression: {error}.") from None
-        if "" in (self.stop or []):
-            raise ValueError("--stop cannot be empty.")
-        self.stop = self.stop and [_with_line_breaks(text) for text in self.stop]
-        self.template = self.template and _with_line_breaks(self.template)
 
 
 @dataclass

@@ -1,16 +1,13 @@
 """A task, read and checked before any model is loaded."""
 
 import hashlib
-import logging
 from dataclasses import dataclass
-from itertools import islice
 
+from ..data.prompting import Prompter
+from ..data.question_files import read_questions
+from ..data.questions import Question
 from .markers import Marker
 from .options import QuestionOptions
-from .prompts import Prompter
-from .questions import Question, iter_questions, with_lettered_answers
-
-logger = logging.getLogger(__name__)
 
 FEWEST_TO_SPLIT = 50
 _MOST_FOR_PICKING = 200
@@ -27,24 +24,9 @@ class Task:
     def read(
         cls, options: QuestionOptions, split: str | None = None, config_name: str | None = None, stream: bool = False
     ) -> "Task":
-        source = iter_questions(str(options.dataset), options, split, config_name, stream)
-        if options.examples:
-            examples = list(islice(iter_questions(options.examples, options), options.num_examples))
-        else:
-            examples = list(islice(source, options.num_examples or 0))
-        if len(examples) < (options.num_examples if options.num_examples is not None else bool(options.examples)):
-            raise ValueError(f"{options.examples or options.dataset} has too few examples: {len(examples)}.")
-        both = with_lettered_answers([*examples, *islice(source, options.limit)])
-        shown = {example.identity for example in examples}
-        questions = [question for question in both[len(examples) :] if question.identity not in shown]
-        if dropped := len(both) - len(examples) - len(questions):
-            logger.warning("%d questions are left out, because they are among the worked examples.", dropped)
-        if not questions:
-            raise ValueError(f"{options.dataset} has no questions to ask.")
-        prompter = Prompter(options, both[: len(examples)])
-        for question in questions:
-            prompter.row(question)
-        prompter.stop_strings()
+        reading = {"split": split, "config_name": config_name, "streaming": stream}
+        source = str(options.dataset)
+        prompter, questions = read_questions(source, options, limit=options.limit, needs_answers=True, **reading)
         return cls(questions, prompter, Marker.fitting(questions, options.marker, options.answer_pattern))
 
     def groups(self) -> list[str]:

@@ -109,7 +109,6 @@ LAYOUTS = {
     "sharegpt": {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]},
     "roles": {"messages": [say("Human", "Hi"), say("gpt", "Yo")]},
     "alpaca": {"instruction": "Hi", "input": "", "output": "Yo"},
-    "question": {"Question": "Hi", "Answer": "Yo"},
     "pair": {"prompt": [USER], "completion": [REPLY]},
 }
 
@@ -127,7 +126,7 @@ def test_masks(arrive):
 
 
 def test_empty_rows_are_skipped_and_reported(arrive, caplog):
-    rows = [{"question": "Hi", "answer": " "}, {"question": "Hi", "answer": "Yo"}]
+    rows = [{"instruction": "Hi", "output": " "}, {"instruction": "Hi", "output": "Yo"}]
     assert shown(arrive(rows)) == [("user:Hi<end>assistant:", "Yo<end>")]
     assert "1 of 2 rows" in caplog.text
 
@@ -135,7 +134,7 @@ def test_empty_rows_are_skipped_and_reported(arrive, caplog):
 def test_every_alpaca_column_with_and_without_a_template():
     rows = [{"system": "S", "history": [["a", "b"]], "instruction": "Add", "input": "1 2", "output": 3}]
     assert shown(rows) == [("system:S<end>user:a<end>assistant:b<end>user:Add\n\n1 2<end>assistant:", "3<end>")]
-    assert shown(rows, None) == [("S\na\nb\nAdd\n\n1 2\n", "3<end>")]
+    assert shown(rows, None) == [("S\n\na\n\nb\n\nAdd\n\n1 2", "\n3<end>")]
 
 
 @pytest.mark.parametrize(

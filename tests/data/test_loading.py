@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lhts_hf.data import csv_records, loading, values
-from lhts_hf.data.fields import iter_records, row_from_record
+from lhts_hf.data.fields import iter_records
 from lhts_hf.data.formats import TEXT_PIECE_CHARS
 from lhts_hf.data.loading import iter_rows, load_rows
 
@@ -296,11 +296,10 @@ def test_whole_records():
     line = '{"Question": 1.50, "n": 7, "ok": true, "tags": [0.5, null], "code": "007"}'
     ((where, record),) = iter_records(write("a.jsonl", f"\n{line}\n"), ["prompt", "question"])
     assert (where, json.dumps(record)) == ("a.jsonl, line 2", line.replace("1.50", "1.5"))
-    assert row_from_record(record, where) == next(iter_rows("a.jsonl")) == {"prompt": "1.50"}
-    assert row_from_record({"text": " "}, where) is None
+    assert next(iter_rows("a.jsonl")) == {"prompt": "1.50"}
     write("a.csv", "Quiz\nn;Ask;n\n1;Why?;2\n")
     assert list(iter_records("a.csv", ["ask"])) == [("a.csv, line 3", {"n": "1", "Ask": "Why?", "n.3": "2"})]
-    assert list(iter_records(write("a.txt", "Why?"), ["ask"])) == [("a.txt, line 1", {"ask": "Why?"})]
+    assert list(iter_records(write("a.txt", "Why?"), ["ask"], text_name="ask")) == [("a.txt, line 1", {"ask": "Why?"})]
     with pytest.raises(ValueError, match="no column 'ask'"):
         list(iter_records("a.jsonl", ["ask"]))
 

@@ -1,0 +1,194 @@
+"""A record read as a question: what is asked, with any context, choices and answers."""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from string import ascii_uppercase
+from typing import Any
+
+from . import chats
+from .chats import Message
+from .choices import as_choices, without_label
+from .columns import CHAT_COLUMNS, CHAT_NAMES, NAMES, OPTION, TEMPERATURE, Record, Row, is_template_variable
+from .report import listing, normalise
+from .values import as_json, as_temperature, as_text, as_texts, converted, unpacked
+
+logger = logging.getLogger(__name__)
+
+_CHAT_READERS = dict(zip(CHAT_COLUMNS, (chats.as_tools, chats.as_documents, chats.as_settings), strict=True))
+_WAYS_TO_NAME_A_CHOICE = ("label", "letter", "text", "index from 0", "index from 1")
+
+
+@dataclass(frozen=True)
+class Question:
+    where: str
+    text: str | list[Message]
+    answers: list[str]  # any of them is right. With `choices`, `with_lettered_answers` makes them letters.
+    context: str
+    choices: list[str]
+    record: Row
+    columns: Mapping[str, str]  # the record's name for each role of `columns.NAMES` that it has
+    labelled: Mapping[str, str] = field(default_factory=dict)  # the choices by the source's labels, with blank ones
+    reply: str | list[Message] | None = None  # what training takes as the model's reply
+    system: str = ""
+    history: Sequence[Message] = ()
+    variables: Row = field(default_factory=dict)  # for the chat template: tools, documents and the like
+    temperature: float | None = None
+
+    @property
+    def kind(self) -> str:
+        """The name of the question's column, in its usual spelling."""
+        return normalise(self.columns.get("question", "question"))
+
+    @property
+    def is_blank(self) -> bool:
+        return not (self.text.strip() if isinstance(self.text, str) else self.text or self.reply)
+
+    @property
+    def identity(self) -> str:
+        return json.dumps([self.context, self.text, self.choices])
+
+
+def read_question(record: Row, columns: Mapping[str, str], where: str) -> Question:
+    """The question in a record, given the column of each role. With no role `answer`, it has no answers."""
+
+    def read(role: str, convert: Callable[[Any], Any], default: object = None) -> Any:
+        return converted(record, columns[role], convert, where) if role in columns else default
+
+    kind = normalise(columns["question"])
+    if nested := _with_stem(record[columns["question"]]):
+        text: str | list[Message] = converted(nested, "stem", as_text, where)
+    elif kind in CHAT_NAMES:
+        text = read("question", chats.as_messages)
+    else:
+        text = read("question", lambda value: chats.as_text_or_messages(_spelled(value)))
+    if isinstance(text, list):  # a chat is complete as it is
+        columns = {role: name for role, name in columns.items() if not role.startswith(("context", "choices", OPTION))}
+    labelled = read("choices", as_choices, {})
+    if roles := [role for role in columns if role.startswith(OPTION)]:
+        labelled = as_choices({role.removeprefix(OPTION): read(role, as_texts) for role in roles})
+    if nested and "choices" in nested and not labelled:
+        labelled = converted(nested, "choices", as_choices, where)
+    reply = read("reply", chats.as_text_or_messages if kind == "prompt" else _as_reply)
+    if isinstance(text, list) and text and reply is None and text[-1]["role"] == "assistant":
+        text, reply = text[:-1], text[-1:]
+    choices = [choice for choice in labelled.values() if choice]
+    variables = {role: value for role, convert in _CHAT_READERS.items() if (value := read(role, convert))}
+    if isinstance(text, list) or isinstance(reply, list):
+        variables |= _template_variables({name: record[name] for name in record if name not in columns.values()})
+    return Question(
+        where=where,
+        text=text,
+        answers=_answers(record, columns["answer"], bool(choices), where) if "answer" in columns else [],
+        context="\n\n".join(read("context", lambda value: as_texts(_list_or_text(value)), [])),
+        choices=choices,
+        record=record,
+        columns=columns,
+        labelled=labelled,
+        reply=reply,
+        system=read("system", as_text, ""),
+        history=read("history", chats.as_history, ()),
+        variables=variables,
+        temperature=read(TEMPERATURE, as_temperature),
+    )
+
+
+def _with_stem(value: object) -> Row | None:
+    """The mapping of a `stem` and its `choices`, in which ARC and CommonsenseQA publish a question."""
+    value = unpacked(value) if isinstance(value, str) and value.startswith("{") else value
+    return value if isinstance(value, Mapping) and "stem" in value else None
+
+
+def _spelled(value: object) -> object:
+    return json.dumps(value) if isinstance(value, bool) else value
+
+
+def _as_reply(value: object) -> str:
+    return next(iter(as_texts(value)), "") if isinstance(value, Mapping | list) else as_text(_spelled(value))
+
+
+def _list_or_text(value: object) -> object:
+    """A cell as the list or mapping that it spells, if that has quoted texts. `[0, 1]` can be an interval."""
+    return unpacked(value) if isinstance(value, str) and ("'" in value or '"' in value) else value
+
+
+def _answers(record: Row, column: str, has_choices: bool, where: str) -> list[str]:
+    def read(name: str) -> list[str]:
+        unpack = unpacked if has_choices or normalise(name).partition(".")[0].endswith("s") else _list_or_text
+        return [text for text in converted(record, name, lambda value: as_texts(unpack(value)), where) if text]
+
+    answers = read(column)
+    if has_choices and not answers and normalise(column) == NAMES["answer"][0]:  # AGIEval then fills in `label`
+        answers = [text for name in record if normalise(name) == "label" for text in read(name)]
+    return list(dict.fromkeys(answers))
+
+
+def _template_variables(columns: Row) -> Row:
+    """The other columns of a chat row. Its template may read any of them, such as `enable_thinking`."""
+    variables = {}
+    for name, value in columns.items():
+        if is_template_variable(name) and value is not None and value != "":
+            truth = {"true": True, "false": False}.get(value.lower()) if isinstance(value, str) else None
+            with suppress(ValueError):  # a template can do nothing with bytes or pictures
+                variables[name] = as_json(value) if truth is None else truth
+    return variables
+
+
+def flattened(records: Iterable[Record]) -> Iterator[Record]:
+    """The records, with each article of SQuAD's own JSON replaced by the questions on its paragraphs."""
+    for where, record in records:
+        paragraphs = record.get("paragraphs", [record]) if isinstance(record, Mapping) else None
+        if isinstance(paragraphs, list) and paragraphs and all(map(_has_questions, paragraphs)):
+            asked = [{"context": part.get("context"), **own} for part in paragraphs for own in part["qas"]]
+            yield from ((f"{where}, question {number}", own) for number, own in enumerate(asked, 1))
+        else:
+            yield where, record
+
+
+def _has_questions(paragraph: object) -> bool:
+    questions = paragraph.get("qas") if isinstance(paragraph, Mapping) else None
+    return isinstance(questions, list) and all(isinstance(question, Mapping) for question in questions)
+
+
+def _letters(question: Question, way: str) -> list[str] | None:
+    """The letters of a question's answers if they all name choices in this way, or else None."""
+    names = {
+        "label": list(question.labelled),
+        "letter": ascii_uppercase,
+        "text": list(question.labelled.values()),
+        "index from 0": range(26),
+        "index from 1": range(1, 27),
+    }[way]
+    shown = [str(name).casefold() for name, text in zip(names, question.labelled.values(), strict=False) if text]
+    if way == "text":
+        given = [answer if answer.casefold() in shown else without_label(answer) for answer in question.answers]
+        # Choices such as "Co" and "CO" differ in case alone.
+        if set(given) <= set(question.choices):
+            return [letter for letter, text in zip(ascii_uppercase, question.choices, strict=False) if text in given]
+    else:
+        given = [re.sub(r"(?i)^(option|choice|answer)[ _]?|\.0$", "", answer) for answer in question.answers]
+        given = [answer.strip("(). ") for answer in given]
+    folded = {answer.casefold() for answer in given}
+    letters = [letter for letter, name in zip(ascii_uppercase, shown, strict=False) if name in folded]
+    return letters if folded <= set(shown) else None
+
+
+def with_lettered_answers(questions: Sequence[Question]) -> list[Question]:
+    """Turn the answers of multiple choice into letters. One way of naming a choice must fit the whole source."""
+    readings = {
+        way: [_letters(question, way) if question.choices else question.answers for question in questions]
+        for way in _WAYS_TO_NAME_A_CHOICE
+    }
+    way = min(readings, key=lambda way: readings[way].count(None))
+    if None in readings[way]:
+        first = questions[readings[way].index(None)]
+        raise ValueError(
+            f"{first.where}: the answer {listing(first.answers)} is none of the choices {listing(first.choices)}. "
+            "Give a letter, an index or the choice's text, in the same way on every row."
+        )
+    if other := next((name for name, own in readings.items() if None not in own and own != readings[way]), None):
+        logger.warning("Answers are read as a choice's %s, but its %s fits too. Letters are safer.", way, other)
+    return [replace(question, answers=own or []) for question, own in zip(questions, readings[way], strict=True)]
