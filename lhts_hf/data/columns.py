@@ -47,7 +47,7 @@ NAMES = {
     TEMPERATURE: (TEMPERATURE,),
 }
 CONTENT_NAMES = (*NAMES["question"], "input_ids")
-OWN_NAMES = ("text", "prompt", "messages", "input_ids")
+_SURE_NAMES = ("text", "prompt", "messages", "input_ids")  # one of these alone shows that a line is a header
 OPTION = "option "  # with a label after it, the role of a column that holds one choice
 _OPTION_NAME = re.compile(r"(option|choice|answer|alternative|ending|opt|op|)_?\(?([a-z]|\d{1,2})\)?")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
@@ -155,7 +155,7 @@ class Wanted:
         present = {normalise(name[:1000]) for name in names}
         if self._named:
             return 0 if present.isdisjoint(map(normalise, self._named)) else 2
-        if present & {*OWN_NAMES, *CHAT_NAMES}:
+        if present & {*_SURE_NAMES, *CHAT_NAMES}:
             return 2
         if present.isdisjoint(map(normalise, self.any_of or [*CONTENT_NAMES, *self.options.template_fields])):
             return 0
@@ -196,7 +196,7 @@ class Wanted:
             raise self.missing(names, where)
         present = {normalise(name) for name in names}
         is_asked = self.options.shapes_prompts
-        if not self._named and present & {*OWN_NAMES, "completion"} == {"text", "prompt"}:
+        if not self._named and present & {*_SURE_NAMES, "completion"} == {"text", "prompt"}:
             raise ValueError(
                 f"{where}: either text or prompt could be meant. Columns found: {listing(names)}. "
                 "Choose one with --text_column, or rename text to completion if it answers the prompt."

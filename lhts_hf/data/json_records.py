@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .columns import OWN_NAMES, Record, Wanted
+from .columns import Record, Wanted
 from .decoding import read_text
 from .report import Report, shorten
 
@@ -71,5 +71,5 @@ def _array_of_rows(value: object, wanted: Wanted) -> list[Any] | None:
         return None
     # {"conversations": [...]} is one row if it holds messages, and a wrapper if it holds rows.
     holds_rows = any(wanted.fit(row or {}) for row in arrays[0])
-    is_row = wanted.fit(value) and (wanted.text_column or Wanted(any_of=OWN_NAMES).fit(value) or not holds_rows)
-    return None if is_row else arrays[0]
+    is_surely_row = wanted.fit(value) == 2 and not Wanted(any_of=("conversations", "conversation")).fit(value)
+    return None if is_surely_row or (wanted.fit(value) and not holds_rows) else arrays[0]
