@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 # A file, folder or Hub data set; or else dicts, texts or lists of messages, such as a list or a `Dataset`.
 Questions = str | os.PathLike[str] | Iterable[Any]
+_TOTALS = re.compile(r"\s*(grand |sub)?totals?:?\s*", re.IGNORECASE)
 _ROWS_TO_JUDGE_BY = 1000  # enough to tell how a source names its right choices
 
 
@@ -120,6 +122,8 @@ def _questions(
             question = read_question(record, columns, where)
             if needs_answers and _has_no_answer_by_design(question):
                 report.skip("marked as having no answer", where)
+            elif needs_answers and isinstance(question.text, str) and _TOTALS.fullmatch(question.text):
+                report.skip("of a spreadsheet's totals", where)
             elif question.is_blank and _is_path(source) and not needs_answers:
                 report.skip("with an empty question", where)
             else:

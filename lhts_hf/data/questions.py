@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -162,18 +163,21 @@ def _letters(question: Question, way: str) -> list[str] | None:
         "index from 0": range(26),
         "index from 1": range(1, 27),
     }[way]
-    shown = [str(name).casefold() for name, text in zip(names, question.labelled.values(), strict=False) if text]
-    if way == "text":
-        given = [answer if answer.casefold() in shown else without_label(answer) for answer in question.answers]
-        # Choices such as "Co" and "CO" differ in case alone.
-        if set(given) <= set(question.choices):
-            return [letter for letter, text in zip(ascii_uppercase, question.choices, strict=False) if text in given]
+    shown = [_folded(str(name)) for name, text in zip(names, question.labelled.values(), strict=False) if text]
+    if way != "text":
+        given = [re.sub(r"^(option|choice|answer)[ _]?", "", _folded(text)).strip("(). ") for text in question.answers]
+    elif set(question.answers) <= set(question.choices):  # "Co" and "CO" can be two choices
+        shown = question.choices
+        given = question.answers
     else:
-        given = [re.sub(r"(?i)^(option|choice|answer)[ _]?|\.0$", "", answer) for answer in question.answers]
-        given = [answer.strip("(). ") for answer in given]
-    folded = {answer.casefold() for answer in given}
-    letters = [letter for letter, name in zip(ascii_uppercase, shown, strict=False) if name in folded]
-    return letters if folded <= set(shown) else None
+        given = [_folded(text if _folded(text) in shown else without_label(text)) for text in question.answers]
+    letters = [letter for letter, name in zip(ascii_uppercase, shown, strict=False) if name in given]
+    return letters if set(given) <= set(shown) else None
+
+
+def _folded(text: str) -> str:
+    """The same text for the spellings that saving a table can give it: `Café 2` with any space, or 4.0 for 4."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".0")
 
 
 def with_lettered_answers(questions: Sequence[Question]) -> list[Question]:

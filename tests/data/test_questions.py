@@ -76,6 +76,11 @@ LAYOUTS = {
     "joined": ({**BARKS, **{f"option{n}": t for n, t in enumerate(PETS, 1)}, "answer": "b"}, ASKED, ["B"]),
     "answer_a": ({**BARKS, **{f"Answer {c['label']}": c["text"] for c in LABELLED}, "Correct": PETS[1]}, ASKED, ["B"]),
     "gap": ({**BARKS, "A": PETS[0], "B": "", "C": PETS[1], "D": PETS[2], "answer": "C"}, ASKED, ["B"]),
+    "respelled": (
+        {**BARKS, "A": "x", "B": "Café 2", "answer": "cafe\u0301\xa02"},
+        "Which barks?\n\nA. x\nB. Café 2",
+        ["B"],
+    ),
     "object": ({"question": "Size?", "answer": {"value": 3, "unit": "m"}}, "Size?", ['{"value": 3, "unit": "m"}']),
     "calls": ({"query": "Add.", "answers": [CALL, CALL]}, "Add.", [json.dumps([CALL, CALL])]),
 }
@@ -181,6 +186,12 @@ def test_texts_and_chats_in_python():
     assert asked([{"messages": chat, "persona": "x"}], system_prompt="S") == [
         {"messages": [say("system", "S"), chat[1]], "persona": "x"}
     ]
+
+
+def test_a_row_of_totals_is_no_question(caplog):
+    rows = [{"question": "2 + 2?", "answer": 4}, {"question": "Total", "answer": 4}]
+    assert len(read_questions(rows, needs_answers=True)[1]) == 1
+    assert "totals (first at Row 2)" in caplog.text
 
 
 def test_a_template_needs_no_question_column():
