@@ -1,8 +1,10 @@
 import pytest
 import tiny
 import torch
+from peft.helpers import rescale_adapter_scale
 from torch.testing import assert_close
 
+from lhts_hf.lm.model_adapter import ScaledLoraLinear
 from lhts_hf.lm.model_merging import merged_weights
 
 OPTIONS = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
@@ -29,3 +31,26 @@ def test_merged_weights_follow_the_temperature_and_every_edit_and_change_nothing
     check(0.5)
     model.load_state_dict({name: 0.9 * value for name, value in before.items()})
     check(0.5)
+    with rescale_adapter_scale(model, 0.2):
+        check(0.5)
+    check(0.5)
+    layer = next(module for module in model.modules() if isinstance(module, ScaledLoraLinear))
+    for edit in (
+        lambda: layer.scale_layer(3),
+        lambda: layer.enable_adapters(False),
+        lambda: layer.enable_adapters(True),
+        lambda: layer.lora_B["default"].weight.data.mul_(2),
+        lambda: layer.weight.data.neg_(),
+        lambda: layer.weight.data.copy_(layer.weight.flip(1)),
+    ):
+        edit()
+        check(0.5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_smallest_write_to_a_base_weight_is_noticed(dtype):
+    network = tiny.learned("llama").to(dtype).language_model
+    half = torch.tensor([0.5])
+    weights = merged_weights(network, half)
+    next(iter(weights)).weight.data.view(torch.int16)[3, 4] += 1
+    assert merged_weights(network, half) is not weights
