@@ -219,7 +219,8 @@ class LHTSGenerationMixin(GenerationMixin):
         own = {name: kwargs.pop(name, None) for name in ("_call", "_temperatures")}  # some families drop unknown names
         if not traits_of(self.language_model).caches:
             return {"input_ids": input_ids, **{name: kwargs.get(name) for name in _UNCACHED_INPUTS}, **own}
-        inputs = self.language_model.prepare_inputs_for_generation(input_ids, **kwargs)
+        policy = own["_call"].policy if own["_call"] else self.policy()
+        inputs = policy.prepare_inputs(input_ids, **kwargs)
         if inputs.get("position_ids") is None and kwargs.get("position_ids") is not None:
             inputs["position_ids"] = kwargs["position_ids"][:, -inputs["input_ids"].shape[1] :]
         return {**inputs, **own}

@@ -16,6 +16,7 @@ from .model_conditioning import Conditioning, Lookahead, TemperaturePrefix, cond
 from .model_frozen_linear import FrozenLinear, autocast_dtype
 from .model_network import Network, OutputHead, body_of, call_with_positions, finish_logits, mask_if_padded, traits_of
 from .model_prefix import positions_of
+from .model_rope import VaryingRope
 
 _Value = TypeVar("_Value")
 
@@ -54,12 +55,28 @@ class Policy:
     def head(self) -> OutputHead:
         return OutputHead.of(self.network)
 
+    @cached_property
+    def rope(self) -> VaryingRope | None:
+        return VaryingRope.of(self.network)
+
+    def prepare_inputs(self, input_ids: Tensor, **options: Any) -> dict[str, Any]:
+        """The network's `prepare_inputs_for_generation`, which gives the whole rows if their cache no longer holds."""
+        if self.rope is not None:
+            options = self.rope.without_outdated_cache(input_ids, options)
+        return self.network.prepare_inputs_for_generation(input_ids, **options)
+
+    def _run(self, module: torch.nn.Module, position_ids: Tensor, **inputs: Any) -> Any:
+        if self.rope is None:
+            return call_with_positions(module, position_ids, **inputs)
+        with self.rope.own_frequencies(position_ids, has_cache=inputs.get("cache") is not None):
+            return call_with_positions(module, position_ids, **inputs)
+
     def _call(
         self, module: torch.nn.Module, input_ids: Tensor, position_ids: Tensor, temperatures: Tensor, **kwargs: Any
     ) -> Any:
         """Call the network or its body, with the prefix wherever the position is 0."""
         if self.prefix is None:
-            return call_with_positions(module, position_ids, input_ids=input_ids, **kwargs)
+            return self._run(module, position_ids, input_ids=input_ids, **kwargs)
         is_prefix = position_ids == 0
         if self.start_token_id is not None:
             input_ids = input_ids.masked_fill(is_prefix, self.start_token_id)
@@ -67,7 +84,7 @@ class Policy:
             keep_strength_in_recomputation(self.network)
         strength = 1 - temperatures  # in float32: bf16 cannot tell 0.999 from 1
         with conditioned(Conditioning(strength, self.prefix, is_prefix, self.merged)):
-            return call_with_positions(module, position_ids, input_ids=input_ids, **kwargs)
+            return self._run(module, position_ids, input_ids=input_ids, **kwargs)
 
     def body(
         self, input_ids: Tensor, position_ids: Tensor, temperatures: Tensor, **kwargs: Any
