@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -14,6 +15,7 @@ from ..files import write_text
 from .arrow import features_of, stored
 from .columns import Record, Row, Wanted
 from .formats import read_dataset, read_file
+from .progress import bars_if_large
 from .prompting import Prompter
 from .report import Report
 from .rows import clean_rows
@@ -52,9 +54,10 @@ def load_rows(
         write_text(saved_report, json.dumps(asdict(report)))
 
     try:
-        dataset = datasets.Dataset.from_generator(
-            generate, features, str(saved_report.parent), fingerprint=key, writer_batch_size=64
-        )
+        with bars_if_large(sum(part.stat().st_size if isinstance(part, Path) else math.inf for part in reader.parts)):
+            dataset = datasets.Dataset.from_generator(
+                generate, features, str(saved_report.parent), fingerprint=key, writer_batch_size=64
+            )
     except datasets.exceptions.DatasetGenerationError as error:
         raise error.__cause__ or error from None
     Report(**json.loads(saved_report.read_bytes())).log(reader.name)

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .arrow import features_of, has_structs, stored, without_padding
 from .columns import TEMPERATURE, Row, Wanted
+from .progress import bars_if_large
 from .report import Report
 from .rows import clean_row, clean_rows, empty_column, is_chat
 from .tokenizing import IGNORED, SKIPPED, RowTokenizer, report_outcomes
@@ -58,14 +59,15 @@ def _without_structs(data: Prepared) -> Prepared:
     clean_row(data[0], "Row 1", Wanted(), report)
     report.log("The data")
     features = features_of(first)
-    return data.map(
-        partial(_restored, schema=schema, features=features),
-        with_indices=True,
-        remove_columns=data.column_names,
-        features=features,
-        writer_batch_size=_ROWS_IN_MEMORY,
-        desc="Reading chats",
-    )
+    with bars_if_large(data.data.nbytes):
+        return data.map(
+            partial(_restored, schema=schema, features=features),
+            with_indices=True,
+            remove_columns=data.column_names,
+            features=features,
+            writer_batch_size=_ROWS_IN_MEMORY,
+            desc="Reading chats",
+        )
 
 
 def _restored(row: Row, index: int, schema: pa.Schema, features: datasets.Features) -> Row:
@@ -136,24 +138,26 @@ def tokenize_dataset(dataset: Prepared, tokenize: RowTokenizer, endless: bool = 
         return _TokenizedStream(dataset, tokenize, endless)
     ids = datasets.List(datasets.Value("int32"))
     types = {"input_ids": ids, "labels": ids, "outcome": datasets.Value("int8"), TEMPERATURE: datasets.Value("float32")}
-    dataset = dataset.map(
-        _tokenize_batch,
-        fn_kwargs={"tokenize": tokenize, "names": names},
-        batched=True,
-        with_indices=True,
-        batch_size=_ROWS_IN_MEMORY,
-        writer_batch_size=_ROWS_IN_MEMORY,
-        remove_columns=dataset.column_names,
-        features=datasets.Features({name: types[name] for name in names}),
-        desc="Tokenizing",
-    )
+    with bars_if_large(dataset.data.nbytes):
+        dataset = dataset.map(
+            _tokenize_batch,
+            fn_kwargs={"tokenize": tokenize, "names": names},
+            batched=True,
+            with_indices=True,
+            batch_size=_ROWS_IN_MEMORY,
+            writer_batch_size=_ROWS_IN_MEMORY,
+            remove_columns=dataset.column_names,
+            features=datasets.Features({name: types[name] for name in names}),
+            desc="Tokenizing",
+        )
     tally = dataset.data.column("outcome").value_counts().to_pylist()
     counts = Counter({entry["values"]: entry["counts"] for entry in tally})
     report_outcomes(counts)
     if counts[SKIPPED] == len(dataset):
         raise ValueError(_EMPTY)
     if counts[SKIPPED]:
-        dataset = dataset.filter(lambda outcome: outcome != SKIPPED, input_columns="outcome")
+        with bars_if_large(dataset.data.nbytes):
+            dataset = dataset.filter(lambda outcome: outcome != SKIPPED, input_columns="outcome")
     return dataset.remove_columns("outcome")
 
 

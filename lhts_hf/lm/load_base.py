@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -24,6 +25,7 @@ from transformers import (
 from transformers.quantizers import AutoQuantizationConfig
 from transformers.utils import cached_file
 from transformers.utils.hub import resolve_revision
+from transformers.utils.logging import set_tqdm_hook
 
 from .configuration import LHTSConfig
 from .model_network import Network
@@ -35,6 +37,10 @@ REFERENCE_FOLDER = "reference"
 COPIED_BASE = "copied_base"  # a key of `config.card`
 ACCESS_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 _SETTINGS_FILES = ("*config.json", "tokenizer.json", "*.index.json")
+_PATIENCE = 3  # seconds of loading or saving before a progress bar appears
+
+# peft imports bitsandbytes, which then misses a kernel for repacked weights. See `keep_4bit_layout`: none are.
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
 
 
 def access_options(options: Origin) -> Origin:
@@ -112,6 +118,21 @@ def explaining_damage(name: str | os.PathLike[str]) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def bars_if_slow() -> Iterator[None]:
+    """Show transformers' bars for loading and saving weights only if that takes long. Downloads keep theirs."""
+
+    def delayed(factory: Any, args: Any, kwargs: Any) -> Any:
+        kwargs = {"delay": _PATIENCE, **kwargs}
+        return factory(*args, **kwargs) if previous is None else previous(factory, args, kwargs)
+
+    previous = set_tqdm_hook(delayed)
+    try:
+        yield
+    finally:
+        set_tqdm_hook(previous)
+
+
 def keep_4bit_layout(network: nn.Module) -> None:
     """Stop bitsandbytes from repacking 4-bit weights, and undo it where the model has run already.
 
@@ -136,7 +157,7 @@ def load_causal_lm(name: str, **kwargs: Any) -> tuple[Network, str, str | None]:
     revision = resolve_revision(name, kwargs.pop("revision", None), **access)
     if revision is not None:
         kwargs["revision"] = revision
-    with explaining_damage(name):
+    with explaining_damage(name), bars_if_slow():
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, **{"use_safetensors": True, **kwargs, "output_loading_info": True}
         )

@@ -20,6 +20,7 @@ from .load_base import (
     ModelOrName,
     Origin,
     access_options,
+    bars_if_slow,
     base_weights,
     check_reloadable,
     damaged,
@@ -114,7 +115,7 @@ class LHTSPreTrainedModel(PreTrainedModel):
         defaults = {key: kwargs.pop(key) for key in OWN_OPTIONS if key in kwargs}
         as_temperatures(defaults.get("long_horizon_temperature", 1), "long_horizon_temperature", 1)
         wants_report = kwargs.pop("output_loading_info", False)
-        with explaining_damage(name):
+        with explaining_damage(name), bars_if_slow():
             if config.kind != "adapter":
                 kwargs.update(config=config, output_loading_info=True, use_safetensors=True)
                 loaded: Any = super().from_pretrained(name, **kwargs)
@@ -152,6 +153,7 @@ class LHTSPreTrainedModel(PreTrainedModel):
         missing = [key for key in result.missing_keys if is_trained_by_adapter(key)]
         return model.eval(), {"missing_keys": missing, "unexpected_keys": result.unexpected_keys}
 
+    @bars_if_slow()
     def save_pretrained(  # type: ignore[override]
         self,
         save_directory: str | os.PathLike[str],
