@@ -1,4 +1,4 @@
-"""Importing this gives lm-evaluation-harness the model type `lhts`. See docs/serving.md."""
+"""Importing this gives lm-evaluation-harness the model type `lhts`. See docs/evaluation.md."""
 
 import copy
 import warnings
@@ -13,6 +13,8 @@ from .lm.configuration import LHTSConfig
 from .lm.generate_mixin import OWN_OPTIONS
 from .lm.generate_options import warn_about_training
 from .lm.generate_particles import check_repeats
+from .lm.load_base import bars_if_slow
+from .lm.model_prefix import add_start_tokens
 from .lm.particles_length import choose_length_policy
 from .model import LHTSForCausalLM
 from .options import check_whole, one_temperature
@@ -49,9 +51,24 @@ class HarnessModel(HFLM):
     def _create_model(self, pretrained: str, **kwargs: Any) -> None:
         if self.config.model_type != LHTSConfig.model_type:
             kwargs["use_safetensors"] = True  # as a checkpoint does for itself
-        super()._create_model(pretrained, **kwargs)
+        with bars_if_slow():
+            super()._create_model(pretrained, **kwargs)
 
-    def _model_call(self, *args: Any, **kwargs: Any) -> Tensor:
+    def _warn_if_start_is_added(self, input_ids: Tensor, attention_mask: Tensor | None) -> None:
+        if add_start_tokens(input_ids, attention_mask, self.model.config.start_token_id).shift:
+            warnings.warn(
+                "This model puts its start token before each prompt, and the model type `hf` does not do so for a "
+                "stock model, so their scores differ even at T = 1. For a fair baseline, use the model type `lhts` "
+                "with long_horizon_temperature=1 and no particles.",
+                stacklevel=1,
+            )
+
+    def _model_generate(self, context: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self._warn_if_start_is_added(context, kwargs.get("attention_mask"))
+        return super()._model_generate(context, *args, **kwargs)
+
+    def _model_call(self, inps: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self._warn_if_start_is_added(inps, None)
         if getattr(self.model.generation_config, "num_particles", None):
             warnings.warn(
                 "Particles act only where a task generates text. This task scores given text, so it measures the "
@@ -60,4 +77,4 @@ class HarnessModel(HFLM):
             )
         else:
             warn_about_training(self.model.config, self.model.resolve_temperatures(None, 1))
-        return super()._model_call(*args, **kwargs)
+        return super()._model_call(inps, *args, **kwargs)

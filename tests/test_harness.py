@@ -1,13 +1,16 @@
 """lm-evaluation-harness, with its own model type and with ours."""
 
 import json
+import warnings
 from functools import partialmethod
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
+from lm_eval._cli import HarnessCLI
 from lm_eval.api.instance import Instance
+from lm_eval.config.evaluate_config import EvaluatorConfig
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
@@ -119,4 +122,49 @@ def test_the_harnesss_own_spelling_passes_through():
     flags = ["--model", "lhts", "--model_args", "pretrained=x,num_particles=2", "--tasks", "t"]
     assert harness_arguments(flags) == harness_arguments(["run", *flags]) == ["run", *flags]
     with pytest.raises(ValueError, match="Name the model once"):
-        harness_arguments(flags[2:])
+        harness_arguments(["--model", "y", *flags[2:]])
+
+
+MINE = {"pretrained": "mine", "long_horizon_temperature": 0.5}
+IN_FILE = "model: lhts\nmodel_args: {pretrained: mine, long_horizon_temperature: 0.5}"
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "model_type", "arguments"),
+    [
+        (IN_FILE, "--config e.yaml", "lhts", MINE),
+        (IN_FILE, "-C e.yaml --num_particles 4 -a dtype=half", "lhts", {**MINE, "num_particles": 4, "dtype": "half"}),
+        (IN_FILE, "--config=e.yaml --model other", "lhts", {**MINE, "pretrained": "other"}),
+        ("model_args: pretrained=mine,long_horizon_temperature=0.5", "--config e.yaml", "lhts", MINE),
+        ("model: mine", "--config e.yaml --long_horizon_temperature 0.5", "lhts", MINE),
+        ("model: hf\nmodel_args: pretrained=mine", "--config e.yaml", "hf", {"pretrained": "mine"}),
+        ("model: hf\nmodel_args: pretrained=mine", "--config e.yaml --long_horizon_temperature 0.5", "lhts", MINE),
+        ("", '--model_args {"pretrained":"mine"}', "lhts", {"pretrained": "mine"}),
+        ("", "", "lhts", {"pretrained": "openai-community/gpt2"}),
+    ],
+)
+def test_flags_add_to_the_config_files_model(config, flags, model_type, arguments, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("e.yaml").write_text(config)
+    monkeypatch.setattr("sys.argv", ["lm_eval", *harness_arguments([*flags.split(), "--tasks", "t"])])
+    understood = EvaluatorConfig.from_cli(HarnessCLI().parse_args())
+    assert (understood.model, understood.model_args) == (model_type, arguments)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"), [("model: vllm", "takes no T"), ("num_particles: 2", "num_particles.*under `model_args`")]
+)
+def test_settings_that_would_be_lost_are_refused(config, message, tmp_path):
+    (tmp_path / "e.yaml").write_text(config)
+    with pytest.raises(ValueError, match=message):
+        harness_arguments(["--config", str(tmp_path / "e.yaml"), "--num_particles", "4"])
+
+
+def test_an_added_start_token_is_announced_with_the_fair_baseline():
+    harness = HarnessModel(tiny.base(), tokenizer=tiny.tokenizer())
+    for kind, last in (("loglikelihood", "d"), ("generate_until", {"until": [], "max_gen_toks": 1})):
+        with pytest.warns(UserWarning, match="differ even at T = 1.*fair baseline"):
+            ask(harness, kind, "abc", last)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*fair baseline")
+            ask(harness, kind, tiny.tokenizer().decode(tiny.START) + "abc", last)
