@@ -15,7 +15,9 @@ from .extras import import_extra
 if TYPE_CHECKING:
     from .evaluation.callback import TemperedELBOCallback
     from .evaluation.metrics import metric_path
+    from .inference.llm import LLM
     from .lm.generate_processors import LHTSLogitsProcessor
+    from .lm.sampling_params import SamplingParams
     from .model import LHTSForCausalLM
     from .paper.diffusion.arguments import LHTSDiffusionTrainingArguments as LHTSDiffusionTrainingArguments
     from .paper.diffusion.trainer import LHTSDiffusionTrainer as LHTSDiffusionTrainer
@@ -26,12 +28,14 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "LLM",
     "LHTSForCausalLM",
     "LHTSLogitsProcessor",
     "LHTSTrainer",
     "LHTSTrainingArguments",
     "QuarkTrainer",
     "QuarkTrainingArguments",
+    "SamplingParams",
     "TemperedELBOCallback",
     "metric_path",
 ]
@@ -44,6 +48,8 @@ _MODULES = {
     "LHTSLogitsProcessor": "lm.generate_processors",
     "LHTSTrainer": "training.trainer",
     "LHTSTrainingArguments": "training.arguments",
+    "LLM": "inference.llm",
+    "SamplingParams": "lm.sampling_params",
     "QuarkTrainer": "paper.quark.trainer",
     "QuarkTrainingArguments": "paper.quark.arguments",
     "TemperedELBOCallback": "evaluation.callback",

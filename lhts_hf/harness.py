@@ -12,10 +12,10 @@ from transformers import PreTrainedModel
 from .lm.configuration import LHTSConfig
 from .lm.generate_mixin import OWN_OPTIONS
 from .lm.generate_options import warn_about_training
-from .lm.generate_particles import check_repeats
 from .lm.load_base import bars_if_slow
 from .lm.model_prefix import add_start_tokens
 from .lm.particles_length import choose_length_policy
+from .lm.sampling_params import check_repeats
 from .model import LHTSForCausalLM
 from .options import check_whole, one_temperature
 

@@ -4,7 +4,7 @@ import string
 
 import torch
 from peft import LoraConfig
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer, decoders, models, normalizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
 
 from lhts_hf import LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments
@@ -128,3 +128,21 @@ def pad(prompts, side="left", value=START):
 @torch.no_grad()
 def logits(model, ids=(5, 6, 7), temperature=0.6):
     return model(torch.tensor([list(ids)]), long_horizon_temperature=temperature).logits[0]
+
+
+def byte_tokenizer(adds_bos=True, template_bos=True, special=()):
+    """As SentencePiece: it marks words' beginnings, and spells what it lacks in bytes. The end token is 0."""
+    specials = ["</s>", "<s>", "<|turn|>", *special]
+    words = ["\u2581" + word for word in ("", "one", "two")]
+    tokens = [*specials, *(f"<0x{byte:02X}>" for byte in range(256)), *string.ascii_lowercase, ":", *words]
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [], byte_fallback=True))
+    core.normalizer = normalizers.Sequence([normalizers.Prepend("\u2581"), normalizers.Replace(" ", "\u2581")])
+    steps = [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    core.decoder = decoders.Sequence(steps)
+    if adds_bos:
+        core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    core.add_special_tokens(specials)
+    result = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+    turns = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|turn|>{% endfor %}"
+    result.chat_template = ("<s>" if template_bos else "") + turns + "{% if add_generation_prompt %}a:{% endif %}"
+    return result

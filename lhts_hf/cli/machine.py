@@ -8,15 +8,14 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..hub.tokenizers_by_name import own_tokenizer
-from ..model import LHTSForCausalLM, load_model
+from ..inference import torch_backend
+from ..inference.llm import LLM
+from ..inference.torch_backend import best_device
+from ..model import LHTSForCausalLM
 from .parsing import Flags
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
-
-
-def best_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -61,12 +60,12 @@ def training_defaults(given: Flags) -> Flags:
 
 
 def load_for_inference(name: str, dtype: str | None) -> tuple[LHTSForCausalLM, PreTrainedTokenizerBase | None]:
-    """A checkpoint or a stock model on the best device, and its tokenizer."""
-    device = prepare_device(best_device())
-    dtype = dtype or ("float32" if device.type == "cpu" else "auto")
-    if device.type == "cuda":  # what the first GPU cannot hold goes to the next, and then to the CPU's memory
-        model = load_model(name, dtype=dtype, device_map="sequential")
-    else:
-        model = load_model(name, dtype=dtype)
-        torch.nn.Module.to(model, device)
+    """A checkpoint or a stock model on the best device, and its tokenizer if it has one."""
+    prepare_device(best_device())
+    model = torch_backend.load_for_inference(name, dtype)
     return model, own_tokenizer(model)
+
+
+def load_llm(name: str, tokenizer: str | None = None, dtype: str | None = None, batch_size: int = 32) -> LLM:
+    prepare_device(best_device())
+    return LLM(name, tokenizer=tokenizer, dtype=dtype, batch_size=batch_size)

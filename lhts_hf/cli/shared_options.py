@@ -1,6 +1,6 @@
 """Flags that several commands have."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
 
 from ..data.options import PromptOptions
@@ -9,6 +9,7 @@ from ..options import check_whole, option
 
 if TYPE_CHECKING:
     from ..lm.configuration import LHTSConfig
+    from ..lm.sampling_params import SamplingParams
 
 DEFAULT_MODEL = "openai-community/gpt2"
 DEFAULT_NEUTRAL_REPEATS = 2
@@ -51,8 +52,8 @@ class ParticleOptions:
 
     def particle_options(self, config: "LHTSConfig") -> Json:
         """`length_policy` and `neutral_repeats` for `generate`, with the commands' defaults filled in."""
-        from ..lm.generate_particles import check_repeats
         from ..lm.particles_length import choose_length_policy
+        from ..lm.sampling_params import check_repeats
 
         check_whole("neutral_repeats", self.neutral_repeats, 0)
         policy = choose_length_policy(config, self.length_policy)
@@ -60,3 +61,28 @@ class ParticleOptions:
         repeats = default if self.neutral_repeats is None else self.neutral_repeats
         check_repeats(policy, repeats)
         return {"length_policy": policy, "neutral_repeats": repeats}
+
+
+@dataclass
+class SamplingOptions(ParticleOptions):
+    """The flags that parse into `SamplingParams`. A command adds its own for T, the length and stop strings."""
+
+    sampler: str | None = option(
+        None,
+        "greedy, myopic, vote, likeliest, beam, particles, search or particle_vote, or on a trained model model, "
+        "model_greedy or model_particles. By default the other flags choose it.",
+    )
+    temperature: float = option(1.0, "Ordinary, myopic temperature. 0 is greedy, and with particles their search.")
+    num_particles: int | None = option(None, "K: the particles, the beams, or the samples of a vote.")
+    top_k: int | None = option(None, "Sample from only this many tokens.")
+    top_p: float | None = option(None, "Sample from only this much of the probability.")
+    min_p: float | None = option(None, "Rule out tokens with under this share of the likeliest one's probability.")
+    marker: str | None = option(None, "How a vote reads a reply's answer, as in `lhts evaluate task`.")
+    answer_pattern: str | None = option(None, "A regular expression. A vote reads only its last match, or its group.")
+
+    def sampling_params(self, **overrides: object) -> "SamplingParams":
+        """Every flag of this command that has the name of one of the settings, and then `overrides`."""
+        from ..lm.sampling_params import SamplingParams
+
+        given: Json = {spec.name: getattr(self, spec.name, None) for spec in fields(SamplingParams)} | overrides
+        return SamplingParams(**{name: value for name, value in given.items() if value is not None})

@@ -10,17 +10,18 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import TopPLogitsWarper
 
-from ..inference.beams import BeamSearch
 from ..inference.stopping import StoppingRows, StopRule, stopped_slots
-from ..lm.decode_loop import Prediction, decode
+from ..lm.decode_loop import Prediction
 from ..lm.decode_pools import NO_TOKEN
-from ..lm.decode_rows import Encoder, encode_opening
+from ..lm.decode_torch import decode
 from ..lm.decode_vocabulary import draw, pick
 from ..lm.generate_particles import check_room
 from ..lm.model_network import evaluation_mode
 from ..lm.model_prefix import Prompts, Rows, check_context, pad_left
 from ..lm.particles_length import CALIBRATION_SAMPLES, choose_length_policy, neutral_costs
 from ..lm.particles_method import DistinctParticles
+from ..lm.sampling_beams import BeamSearch
+from ..lm.sampling_rules import Rules
 from ..lm.sampling_traces import Choose, IndependentRows
 from ..model import LHTSForCausalLM
 from .samples import BeamSampler, ParticleSampler, Sampler, Samples, Weighted
@@ -46,7 +47,6 @@ class Engine:
     paired: bool = True
     on_progress: Callable[[int], object] = lambda rows: None
     stop: StopRule | None = None  # ends an output, as the end tokens do
-    encode: Encoder = encode_opening  # for `sample`
 
     def sample(
         self, prompts: Sequence[list[int]], sampler: Sampler | ParticleSampler | BeamSampler, copies: int = 1
@@ -123,7 +123,7 @@ class Engine:
             own = myopic[begin : begin + len(batch.input_ids)]
             choose = self._chooser(sampler, own, begin, policies[0].head.weight.device)
             method = StoppingRows(choose, self.max_new_tokens, self.end_token_ids, stop=self.stop)
-            trace = decode(method, batch, *policies, encode=self.encode)
+            trace = decode(method, batch, *policies)
             live, tokens, *terms = (table.cpu() for table in trace.tables())
             samples.tokens += [row[kept].tolist() for row, kept in zip(tokens, live, strict=True)]
             samples.rows += (len(policies) * live.sum(1)).tolist()
@@ -165,8 +165,13 @@ class Engine:
         reference = self.model.reference()
         check_room(reference, 1, size)
         for _, batch in self._batches(prompts, 1.0, size):
-            method = BeamSearch(size, self.max_new_tokens, self.end_token_ids, self.stop)
-            beams = decode(method, batch, reference, encode=self.encode)
+            method = BeamSearch(
+                size,
+                Rules(
+                    self.max_new_tokens, self.end_token_ids, should_stop=self.stop and partial(stopped_slots, self.stop)
+                ),
+            )
+            beams = decode(method, batch, reference)
             samples.tokens += [_unpadded(row) for row in beams.ended.tokens[:, 0].tolist()]
             samples.log_probs += beams.ended.log_probs[:, 0].tolist()
             samples.rows += beams.rows_run.tolist()
@@ -179,18 +184,15 @@ class Engine:
         generator = torch.Generator().manual_seed(self.seed)
         for _, batch in self._batches(prompts, sampler.long_horizon_temperature, size):
             costs = None if sampler.length_cost is None else torch.full_like(batch.temperatures, sampler.length_cost)
-            settings = (
+            rules = Rules(
                 self.max_new_tokens,
                 self.end_token_ids,
-                costs,
-                sampler.neutral_repeats,
-                steered,
-                sampler.run_on,
+                should_stop=self.stop and partial(stopped_slots, self.stop),
+                uniforms=lambda pools, count: torch.rand(pools, count, dtype=torch.float64, generator=generator),
+                length_costs=costs,
             )
-            method = DistinctParticles(size, *settings, generator=generator)
-            if self.stop is not None:
-                method.should_stop = partial(stopped_slots, self.stop)
-            state = decode(method, batch, *policies, encode=self.encode)
+            method = DistinctParticles(size, rules, sampler.neutral_repeats, steered, sampler.run_on)
+            state = decode(method, batch, *policies)
             pool, winners, log_normalizers = method.result(state)
             samples.tokens += [_unpadded(row) for row in winners.tokens[:, 0].tolist()]
             samples.log_probs += winners.log_probs[:, 0].tolist()

@@ -1,1 +1,1 @@
-"""Prompts in, scored samples out: the one engine behind evaluation, the benchmarks and the commands."""
+"""Prompts in, replies out: `LLM`, and the engine behind it, the commands, tasks and the server."""

@@ -10,7 +10,7 @@ from transformers.cache_utils import DynamicLayer
 _SPARE_COLUMNS = 32
 
 
-class RoomyLayer(DynamicLayer):
+class GrowingLayer(DynamicLayer):
     """One layer's keys and values as views of larger buffers. `DynamicLayer` copies them all at every token."""
 
     keys: Tensor
@@ -47,29 +47,23 @@ class RoomyLayer(DynamicLayer):
         self.keys.index_copy_(0, targets.to(keys.device), keys)
         self.values.index_copy_(0, targets.to(keys.device), values)
 
-    def keep_columns(self, first: int, columns: Tensor) -> None:
-        """Keep the columns before `first`, and then only `columns`."""
-        for part in (self.keys, self.values):
-            part[:, :, first : first + len(columns)] = part.index_select(2, columns.to(part.device))
-        self._resize(len(self.keys), first + len(columns))
-
 
 def is_plain(cache: Cache) -> bool:
     """Whether every layer holds the keys and values of all tokens, with no sliding window and no recurrent state."""
     layers = getattr(cache, "layers", [])
     return bool(layers) and all(
-        type(layer) in (DynamicLayer, RoomyLayer) and layer.get_seq_length() for layer in layers
+        type(layer) in (DynamicLayer, GrowingLayer) and layer.get_seq_length() for layer in layers
     )
 
 
-def roomy_layers(cache: Cache) -> list[RoomyLayer]:
-    """Turn the layers of a plain cache into `RoomyLayer`s, and return them."""
-    layers = [layer if isinstance(layer, RoomyLayer) else RoomyLayer(layer) for layer in cache.layers]  # type: ignore[arg-type]
+def growing_layers(cache: Cache) -> list[GrowingLayer]:
+    """Turn the layers of a plain cache into `GrowingLayer`s, and return them."""
+    layers = [layer if isinstance(layer, GrowingLayer) else GrowingLayer(layer) for layer in cache.layers]  # type: ignore[arg-type]
     cache.layers[:] = layers
     return layers
 
 
-def seat_children(parents: Tensor) -> Tensor:
+def place_children(parents: Tensor) -> Tensor:
     """A row for each child, given the row of its parent, such that few children have to be copied.
 
     The rows are 0 to len(parents) - 1. A parent's first child keeps its row if that is among them.

@@ -1,24 +1,22 @@
-"""The decoding loop. Training, particles, evaluation and the benchmarks each give it a method."""
+"""The decoding loop: methods choose tokens, a predictor runs them, and work can join at any step."""
 
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
-from transformers.integrations.fsdp import is_fsdp_managed_module
 
-from .decode_rows import BatchDecoder, Decoder, Encoder, TreeDecoder, UnpaddedDecoder, encode_opening
-from .model_network import evaluation_mode, traits_of
-from .model_policy import Policy
 from .model_prefix import Prompts
 
 State = TypeVar("State")
-_LARGEST_TREE = 64  # rows. Each row's attention passes over the others' columns too.
+Reads = Literal["base", "trained", "both"]  # which predictions a method needs: those of p, of q_T, or of both
 
 
 class Prediction(NamedTuple):
-    """What the models say of each running row's next token. With no second policy, `log_q` is `log_p`."""
+    """What the models say of each running row's next token. For a row that reads one model, both tables hold its."""
 
-    hidden: Tensor  # (rows, width), of the first policy
+    hidden: Tensor  # (rows, width): the state that `log_p` was made from. Other engines than torch give a width of 0.
     log_p: Tensor  # (rows, vocabulary)
     log_q: Tensor
     temperatures: Tensor  # (rows,), on the same device
@@ -31,8 +29,32 @@ class Extension(NamedTuple):
     tokens: Tensor
 
 
+NO_EXTENSION = Extension(torch.zeros(0, dtype=torch.long), torch.zeros(0, dtype=torch.long))
+
+
+class Start(NamedTuple):
+    """Prompts that join the running rows."""
+
+    prompts: Prompts  # on the CPU
+    reads: Reads
+    branches: int  # the most rows that each can grow into
+
+
+class Predictor(Protocol):
+    """An engine that holds sequences and predicts their next tokens. Methods know nothing else of a model."""
+
+    def advance(self, extension: Extension, starts: Sequence[Start]) -> Prediction:
+        """Replace the rows by those of `extension` and then those of `starts`, and predict for each.
+
+        A row that is no parent is dropped, and one that is a parent several times forks.
+        """
+
+    def clear(self) -> None:
+        """Forget all rows and all that is cached."""
+
+
 class Method(Protocol[State]):
-    """A way to choose tokens."""
+    """A way to choose tokens, for a batch of prompts."""
 
     branches: int  # the most rows that one prompt can have at once
 
@@ -41,67 +63,74 @@ class Method(Protocol[State]):
     def step(self, state: State, prediction: Prediction) -> tuple[State, Extension]: ...
 
 
-class Predictor:
-    """p and, if given, q_T on the same rows, in as few passes as the model allows."""
+@dataclass(eq=False)
+class Run(Generic[State]):
+    """One method at work on its prompts."""
 
-    def __init__(self, p: Policy, q: Policy | None, prompts: Prompts, branches: int, encode: Encoder) -> None:
-        self.p = p
-        self.q = q
-        self.temperatures = prompts.temperatures
-        at_one = prompts._replace(temperatures=torch.ones_like(prompts.temperatures))
-        # An adapter model at T = 1 is p, so both can ride in one batch and the weights are read once.
-        self.stacked = q is not None and q.network is p.network
-        if q is not None and self.stacked:
-            passes = [(q, Prompts(*map(torch.cat, zip(at_one, prompts, strict=True))))]
-        else:
-            passes = [(policy, at_one if policy.prefix is None else prompts) for policy in (p, q) if policy is not None]
-        wants_tree = len(prompts.input_ids) == 1 and 1 < branches <= _LARGEST_TREE
-        self.tree = wants_tree and all(TreeDecoder.supports(policy) for policy, _ in passes)
-        self.decoders = [self._decoder(policy, rows, encode) for policy, rows in passes]
+    method: Method[State]
+    state: State
+    start: Start
+    extension: Extension = NO_EXTENSION  # what its last step chose. The parents count among all rows of the loop.
+    error: Exception | None = None
 
-    def _decoder(self, policy: Policy, prompts: Prompts, encode: Encoder) -> Decoder:
-        if self.tree:
-            return TreeDecoder(policy, prompts.input_ids[0, prompts.attention_mask[0] == 1], prompts.temperatures)
-        if traits_of(policy.network).pads:
-            return BatchDecoder(policy, prompts, encode)
-        return UnpaddedDecoder(policy, prompts)
-
-    def predict(self) -> Prediction:
-        hidden = self.decoders[0].hidden
-        logits = self.p.head(hidden)
-        rows = len(self.temperatures)
-        temperatures = self.temperatures.to(logits.device, non_blocking=True)
-        log_p = log_q = self.p.normalize(logits[:rows], temperatures)
-        if self.q is not None:
-            q_logits = logits[rows:] if self.stacked else self.q.head(self.decoders[1].hidden).to(logits.device)
-            log_q = self.q.normalize(q_logits, temperatures)
-        return Prediction(hidden[:rows], log_p, log_q, temperatures)
-
-    def advance(self, extension: Extension) -> None:
-        parents, tokens = extension
-        if self.stacked and not self.tree:
-            parents = torch.cat([parents, parents + len(self.temperatures)])
-            tokens = tokens.repeat(2)
-        for decoder in self.decoders:
-            decoder.advance(parents, tokens)
-        self.temperatures = self.temperatures[extension.parents]
+    @property
+    def has_ended(self) -> bool:
+        return len(self.extension.tokens) == 0
 
 
-def decode(
-    method: Method[State], prompts: Prompts, p: Policy, q: Policy | None = None, *, encode: Encoder = encode_opening
-) -> State:
-    """Run `method` until it extends no row. Rows that it does not extend cost nothing from then on.
+class DecodingLoop:
+    """Runs any number of methods side by side, with one call of the predictor a step."""
 
-    To run q_T with no p beside it, give it as `p`.
-    """
-    if is_fsdp_managed_module((q or p).network):  # processes would take different numbers of steps, and hang
-        raise ValueError("A model that FSDP has sharded cannot sample this way. Save it, and load it whole.")
-    prompts = Prompts(*(part.cpu() for part in prompts))
-    with evaluation_mode(p.network), evaluation_mode((q or p).network), p.fast_products():
-        predictor = Predictor(p, q, prompts, method.branches, encode)
-        state = method.init(prompts)
-        while True:
-            state, extension = method.step(state, predictor.predict())
-            if len(extension.tokens) == 0:
-                return state
-            predictor.advance(extension)
+    def __init__(self, predictor: Predictor) -> None:
+        self.predictor = predictor
+        self._waiting: list[Run[Any]] = []
+        self._running: list[Run[Any]] = []
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def add(self, method: Method[State], prompts: Prompts, reads: Reads = "base") -> Run[State]:
+        """Have `method` start on `prompts` at the next step."""
+        prompts = Prompts(*(part.cpu() for part in prompts))
+        run = Run(method, method.init(prompts), Start(prompts, reads, method.branches))
+        self._waiting.append(run)
+        return run
+
+    def cancel(self, run: Run[Any]) -> None:
+        self._waiting = [other for other in self._waiting if other is not run]
+        self._running = [other for other in self._running if other is not run]
+
+    def step(self) -> list[Run[Any]]:
+        """Give every run one step, and return them. One that fails ends with its `error`, and the others go on."""
+        runs = self._running + self._waiting
+        if not runs:
+            return []
+        extensions = [NO_EXTENSION, *(run.extension for run in self._running)]
+        starts = [run.start for run in self._waiting]
+        sizes = [len(part.tokens) for part in extensions[1:]] + [len(start.prompts.input_ids) for start in starts]
+        self._waiting = []
+        self._running = []
+        for run in runs:
+            run.extension = NO_EXTENSION
+        try:
+            prediction = self.predictor.advance(Extension(*map(torch.cat, zip(*extensions, strict=True))), starts)
+        except Exception as error:  # such as a lack of memory, or a server that is down
+            self.predictor.clear()
+            for run in runs:
+                run.error = error
+            return runs
+
+        first = 0
+        for run, size in zip(runs, sizes, strict=True):
+            try:
+                own = Prediction(*(part[first : first + size] for part in prediction))
+                run.state, extension = run.method.step(run.state, own)
+                run.extension = Extension(extension.parents + first, extension.tokens)
+            except Exception as error:
+                run.error = error
+            first += size
+        self._running = [run for run in runs if not run.has_ended]
+        if not self._running and any(run.error for run in runs):  # the cache may hold values that are not finite
+            self.predictor.clear()
+        return runs

@@ -25,6 +25,18 @@ class Pool(NamedTuple):
         nothing = torch.full((pools, size), -math.inf, dtype=torch.float64)
         return cls(torch.zeros(pools, size, 0, dtype=torch.long), nothing, torch.zeros_like(nothing))
 
+    @classmethod
+    def root(cls, pools: int, size: int) -> "Pool":
+        """Pools that each hold the empty output, in their first slot."""
+        root = cls.empty(pools, size)
+        root.log_weights[:, 0] = 0
+        return root
+
+    @property
+    def rows(self) -> Tensor:
+        """Each filled slot's place among the filled slots of all pools, which is its running row."""
+        return self.filled.flatten().cumsum(0).view_as(self.log_weights) - 1
+
     @property
     def filled(self) -> Tensor:
         return self.log_weights > -math.inf
@@ -40,6 +52,21 @@ class Pool(NamedTuple):
     def take(self, slots: Tensor) -> "Pool":
         pools = torch.arange(len(slots))[:, None]
         return Pool(*(part[pools, slots] for part in self))
+
+    def of_prompt(self, index: int) -> "Pool":
+        return Pool(*(part[index : index + 1] for part in self))
+
+    def best(self, count: int) -> "Pool":
+        """The `count` heaviest slots of each pool, in order."""
+        return self.take(self.log_weights.argsort(dim=1, descending=True, stable=True)[:, :count])
+
+    def normalized(self) -> "Pool":
+        """Ended outputs with weights that sum to 1, and with no more columns than the longest needs."""
+        if not self.filled.any(1).all():
+            raise ValueError("All particles were left with no token to draw. Loosen the options that forbid tokens.")
+        tokens = self.tokens.masked_fill(~self.filled[..., None], NO_TOKEN)
+        longest = int((tokens != NO_TOKEN).sum(2).max())
+        return Pool(tokens[..., :longest], self.log_weights.log_softmax(1), self.log_probs)
 
     def extend(self, tokens: Tensor, log_weights: Tensor, log_probs: Tensor) -> "Pool":
         """Append one token, of these log-probabilities, to each slot, and give the slots new weights."""

@@ -1,32 +1,21 @@
-"""Running one policy a token at a time, on rows that end and branch.
+"""Running one policy a token at a time as a padded batch, whose rows end and branch. Every family can take this.
 
 Bookkeeping stays on the CPU, so that a step never waits for the device.
 """
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import Cache
 
-from .decode_caches import is_plain, roomy_layers, seat_children
+from .decode_caches import growing_layers, is_plain, place_children
 from .model_network import mask_if_padded, traits_of
 from .model_policy import Policy
 from .model_prefix import Prompts, positions_of
 
 WORTH_SHARING = 16  # tokens
-# Families whose attention follows only the mask and the positions. The tests compare each with its stock model.
-TREE_FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo2", "phi", "qwen2", "qwen3", "qwen3_moe")
-Encoder = Callable[[Policy, Prompts], Cache | None]  # a cache of some of the prompts' first columns, never of all
-
-
-class Decoder(Protocol):
-    hidden: Tensor  # (rows, width): what the output layer reads to predict each row's next token
-
-    def advance(self, parents: Tensor, tokens: Tensor) -> None:
-        """Replace the rows by new ones: each is the row `parents[i]`, followed by `tokens[i]`."""
 
 
 def distinct_prompts(prompts: Prompts) -> tuple[Prompts, Tensor]:
@@ -66,13 +55,16 @@ def encode_opening(policy: Policy, prompts: Prompts) -> Cache | None:
 
 
 class BatchDecoder:
-    """Each row is a row of the network's batch. Equal prompts are encoded once, and so is an opening that all have."""
+    """Each row is a row of the network's batch. Equal prompts are encoded once, and so is an opening that all have.
 
-    def __init__(self, policy: Policy, prompts: Prompts, encode: Encoder = encode_opening) -> None:
+    `hidden`, (rows, width), is what the output layer reads to predict each row's next token.
+    """
+
+    def __init__(self, policy: Policy, prompts: Prompts) -> None:
         self.policy = policy
-        self.batch, self.seats = distinct_prompts(prompts)  # `seats` says where in `batch` each row is
+        self.batch, self.places = distinct_prompts(prompts)  # `places` says where in `batch` each row is
         self.use_cache = traits_of(policy.network).caches
-        self.cache = encode(policy, self.batch) if self.use_cache else None
+        self.cache = encode_opening(policy, self.batch) if self.use_cache else None
         known = 0 if self.cache is None else self.cache.get_seq_length()
         self._feed(self.batch.input_ids.shape[1] - known, is_first=True)
 
@@ -92,14 +84,14 @@ class BatchDecoder:
         output = self.policy.body(**{name: self.policy.place(value) for name, value in inputs.items()})
         self.cache = output.get("cache") if self.use_cache else None
         hidden = output["last_hidden_state"][:, -1]
-        self.hidden = hidden[self.seats.to(hidden.device, non_blocking=True)]
+        self.hidden = hidden[self.places.to(hidden.device, non_blocking=True)]
 
     def _rearrange(self, sources: Tensor) -> None:
         """Make row i of the batch a copy of its row `sources[i]`."""
         moved = (sources != torch.arange(len(sources))).nonzero()[:, 0]
         changes = len(moved) > 0 or len(sources) != len(self.batch.input_ids)
         if self.cache is not None and is_plain(self.cache):
-            layers = roomy_layers(self.cache)
+            layers = growing_layers(self.cache)
             move = self.policy.place(torch.stack([sources[moved], moved]))
             for layer in layers if changes else ():
                 layer.move_rows(move[0], move[1], len(sources))
@@ -108,9 +100,10 @@ class BatchDecoder:
         self.batch = self.batch.take(sources)
 
     def advance(self, parents: Tensor, tokens: Tensor) -> None:
-        sources = self.seats[parents]
-        self.seats = seat_children(sources)
-        order = self.seats.argsort()
+        """Replace the rows by new ones: each is the row `parents[i]`, followed by `tokens[i]`."""
+        sources = self.places[parents]
+        self.places = place_children(sources)
+        order = self.places.argsort()
         self._rearrange(sources[order])
         input_ids = torch.cat([self.batch.input_ids, tokens[order, None]], 1)
         self.batch = Prompts(input_ids, pad(self.batch.attention_mask, (0, 1), value=1), self.batch.temperatures)
@@ -142,53 +135,3 @@ class UnpaddedDecoder:
             places = (before == length).cumsum(0) - 1
             decoder.advance(places[parents[own]], tokens[own])
         self._gather()
-
-
-class TreeDecoder:
-    """Continuations of one prompt, as columns of one sequence in which each attends only to its own ancestors.
-
-    The prompt, and any tokens that rows share, are then held and read once, and branching copies nothing. With several
-    `temperatures` the same tree is run at each, and `hidden` has all rows at the first, then all at the second.
-    """
-
-    def __init__(self, policy: Policy, input_ids: Tensor, temperatures: Tensor) -> None:
-        self.policy = policy
-        self.temperatures = policy.place(temperatures)
-        self.position = len(input_ids)
-        self.visible = torch.ones(1, len(input_ids), dtype=torch.bool)  # which cached columns each row descends from
-        self.cache: Cache | None = None
-        self.hidden = self._feed(input_ids, torch.arange(len(input_ids)), None)[:, -1]
-
-    @staticmethod
-    def supports(policy: Policy) -> bool:
-        config = policy.network.config
-        has_window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
-        is_known = config.model_type in TREE_FAMILIES and not policy.network.is_remote_code()
-        return is_known and config._attn_implementation in ("sdpa", "eager") and not has_window
-
-    def _feed(self, input_ids: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
-        both = self.policy.place(torch.stack([input_ids, positions]))[:, None].expand(2, len(self.temperatures), -1)
-        inputs = {"attention_mask": mask, "cache": self.cache, "use_cache": True}
-        output = self.policy.body(both[0].contiguous(), both[1], self.temperatures, **inputs)
-        self.cache = output["cache"]
-        self.layers = roomy_layers(output["cache"])
-        return output["last_hidden_state"]
-
-    def _drop_dead_branches(self) -> None:
-        used = self.visible.any(0)
-        if (~used).sum() > 16 + len(used) // 8:
-            first = int(used.cumprod(0).sum())
-            columns = self.policy.place(used.nonzero()[first:, 0])
-            for layer in self.layers:
-                layer.keep_columns(first, columns)
-            self.visible = self.visible[:, used]
-
-    def advance(self, parents: Tensor, tokens: Tensor) -> None:
-        self.visible = self.visible[parents]
-        self._drop_dead_branches()
-        self.visible = torch.cat([self.visible, torch.eye(len(tokens), dtype=torch.bool)], 1)
-        dtype = self.policy.network.dtype
-        mask = torch.zeros(self.visible.shape, dtype=dtype).masked_fill_(~self.visible, torch.finfo(dtype).min)
-        mask = self.policy.place(mask).expand(len(self.temperatures), 1, -1, -1)
-        self.hidden = self._feed(tokens, torch.full_like(tokens, self.position), mask).flatten(0, 1)
-        self.position += 1

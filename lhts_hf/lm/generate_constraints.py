@@ -39,7 +39,7 @@ class ProcessorsOnSlots:
 
     def __call__(self, live: Pool, scores: Tensor) -> Tensor:
         slots = _stand_ins(live)
-        rows = (live.filled.flatten().cumsum(0).view_as(slots) - 1).gather(1, slots).flatten()
+        rows = live.rows.gather(1, slots).flatten()
         ids = _slot_ids(self.prompts, live.take(slots)).flatten(0, 1)
         processed = self.processors(ids.to(scores.device), scores[rows.to(scores.device, non_blocking=True)])
         return processed[live.filled.flatten().nonzero()[:, 0].to(scores.device, non_blocking=True)]

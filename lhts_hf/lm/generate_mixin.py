@@ -1,6 +1,7 @@
 """`generate` with both temperatures."""
 
 import copy
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,14 @@ from transformers import (
 
 from .configuration import LHTSConfig
 from .generate_constraints import RefusingRowState, is_stateless
-from .generate_options import Options, check_options, check_particle_options, is_harness_call, warn_about_training
+from .generate_options import (
+    Options,
+    check_options,
+    check_particle_options,
+    is_harness_call,
+    particles_remark,
+    warn_about_training,
+)
 from .generate_particles import ParticleCall, check_room
 from .generate_processors import LHTSLogitsProcessor, StreamerWithoutPrefix, WithoutPrefix
 from .model_merging import merged_weights
@@ -25,6 +33,7 @@ from .model_policy import Policy
 from .model_prefix import Rows, add_start_tokens, cached_slots, check_context, check_position_ids, mark_cache
 from .model_probes import check_inputs
 from .model_temperatures import Temperature, as_temperatures
+from .sampling_params import SamplingParams
 
 _DEFAULT_NEW_TOKENS = 20  # as in transformers
 _UNCACHED_INPUTS = ("attention_mask", "position_ids", "use_cache", "output_hidden_states", "output_attentions")
@@ -112,7 +121,8 @@ class LHTSGenerationMixin(GenerationMixin):
         Args:
             long_horizon_temperature: T of the target p^(1/T), one value or one per row. Defaults to the field of that
                 name in the generation config, else 1.
-            temperature: ordinary temperature on top of q_T, one value or one per row. 0 is greedy.
+            temperature: ordinary temperature on top of q_T, one value or one per row. 0 is greedy, and with
+                particles the deterministic search.
             num_particles: sample the target itself, with this many particles for each returned sequence. With
                 `return_dict_in_generate=True` the result also holds the weights and the estimate of log Z.
             length_policy: how particles weigh outputs of different lengths: "stepwise", "neutral" or "exact". By
@@ -127,6 +137,8 @@ class LHTSGenerationMixin(GenerationMixin):
         own.update({k: v for k, v in zip((*OWN_OPTIONS, "temperature"), named, strict=True) if v is not None})
         options = {**vars(self.generation_config), **own}
         check_options(options, own)
+        if (options.get("num_beams") or 1) > 1 and "do_sample" not in own:  # sampling is our default, not the caller's
+            options["do_sample"] = False
         limit = self.config.context_length
         if is_harness_call(stopping_criteria):
             limit = limit and limit + 1  # it fills the context, which fits, as the last token is never read
@@ -143,6 +155,8 @@ class LHTSGenerationMixin(GenerationMixin):
         shift = rows.shift if num_particles is None else 0  # particles add the prefix's column themselves
         changed = _length_options(options, own.get("max_length") is not None, rows, limit, shift)
         changed["temperature"] = 1.0
+        if options.get("do_sample") is False:
+            changed["do_sample"] = False
         cached_slots(kwargs.get("cache"), temperatures)
         copies = options.get("num_return_sequences") or 1
         policy = self.policy()
@@ -162,8 +176,18 @@ class LHTSGenerationMixin(GenerationMixin):
             check_room(policy, len(mask) * copies, size)
             changed["num_return_sequences"] = copies * size
             processors = [p if size == 1 or is_stateless(p) else RefusingRowState(p, size) for p in processors]
-            settings = (size, options.get("length_policy"), options.get("neutral_repeats") or 0)
-            kwargs["custom_generate"] = ParticleCall(rows, temperatures, *settings, kwargs.pop("streamer", None))
+            is_search = bool((myopic == 0).all())
+            stored = getattr(self.generation_config, "long_horizon_temperature", None)
+            if not is_search and (remark := particles_remark(options.get("long_horizon_temperature", stored))):
+                warnings.warn(remark, stacklevel=3)
+            params = SamplingParams(
+                temperature=0 if is_search else 1,
+                num_particles=size,
+                length_policy=options.get("length_policy"),
+                neutral_repeats=options.get("neutral_repeats") or 0,
+            )
+            streamer = kwargs.pop("streamer", None)
+            kwargs["custom_generate"] = ParticleCall(rows, temperatures, params.resolved(self.config), streamer)
             kwargs["attention_mask"] = mask
             # transformers drops the tokenizer on its way to a custom method, and would then refuse stop strings.
             if options.get("stop_strings") and kwargs.get("tokenizer") is not None:
@@ -171,7 +195,9 @@ class LHTSGenerationMixin(GenerationMixin):
                 stopping_criteria = StoppingCriteriaList([*(stopping_criteria or []), stop])
                 changed["stop_strings"] = None
 
-        if (myopic == 0).all() and copies == 1:
+        if (myopic == 0).all() and num_particles is not None:
+            changed["do_sample"] = True  # or transformers would refuse a row for each particle
+        elif (myopic == 0).all() and copies == 1:
             changed["do_sample"] = False
         elif options.get("do_sample") and (myopic != 1).any():
             processors.append(LHTSLogitsProcessor(myopic))

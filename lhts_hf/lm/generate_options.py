@@ -79,11 +79,13 @@ def check_options(options: Options, own: Options) -> None:
 
 
 def check_particle_options(options: Options, myopic_temperatures: Tensor) -> None:
-    for name, least in (("num_particles", 1), ("neutral_repeats", 0)):
-        value = options.get(name)
-        if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least):
-            raise ValueError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
-    refused = "`temperature=0`" if (myopic_temperatures == 0).any() else _in_use(options, _REFUSED_WITH_PARTICLES)
+    size = options["num_particles"]
+    if isinstance(size, bool) or not isinstance(size, Integral) or int(size) < 1:
+        raise ValueError(f"`num_particles` must be a whole number of at least 1, not {size!r}.")
+    is_greedy = myopic_temperatures == 0
+    if is_greedy.any() and not is_greedy.all():
+        raise ValueError("With `num_particles`, `temperature=0` is a search, for all rows or none. Make two calls.")
+    refused = _in_use({**options, "do_sample": True} if is_greedy.all() else options, _REFUSED_WITH_PARTICLES)
     if refused:
         raise ValueError(
             f"This value of {refused} cannot be used with `num_particles`, which samples a pool of outputs and "
@@ -97,13 +99,24 @@ def check_particle_options(options: Options, myopic_temperatures: Tensor) -> Non
         )
 
 
-def training_remark(config: LHTSConfig, temperatures: Tensor) -> str | None:
+def particles_remark(long_horizon_temperature: object, myopic_temperature: float = 1.0) -> str | None:
+    """What to say if particles were given no T, or an ordinary temperature in the belief that it sharpens them."""
+    if long_horizon_temperature is None and myopic_temperature != 0:
+        return "Particles have no `long_horizon_temperature`, so T is 1 and they sample the base model. Try 0.25."
+    if myopic_temperature not in (0, 1):
+        return "The particles' weights undo `temperature`. Set `long_horizon_temperature` instead."
+    return None
+
+
+def training_remark(config: LHTSConfig | None, temperatures: Tensor) -> str | None:
     """What to say if plain sampling at these temperatures is not what the model was trained for."""
-    tempered = temperatures if config.kind == "full" else temperatures[temperatures != 1]
+    tempered = temperatures if config is not None and config.kind == "full" else temperatures[temperatures != 1]
     if len(tempered) == 0:
         return None
-    if config.trained_temperatures is None:
-        effect = "acts only as ordinary, myopic temperature" if config.myopic_skip else "has no effect"
+    if config is None or config.trained_temperatures is None:
+        effect = (
+            "acts only as ordinary, myopic temperature" if config is None or config.myopic_skip else "has no effect"
+        )
         message = f"This model is untrained, so `long_horizon_temperature` {effect}. Train it"
     else:
         low, high = config.trained_temperatures

@@ -1,7 +1,7 @@
 """`generate(num_particles=K)`: from the options and objects of transformers to particles, and back."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import torch
@@ -10,13 +10,15 @@ from transformers import EosTokenCriteria, GenerationConfig, LogitsProcessorList
 from transformers.generation import BaseStreamer
 from transformers.utils import ModelOutput
 
-from .decode_loop import decode
 from .decode_pools import NO_TOKEN
+from .decode_torch import decode
 from .generate_constraints import CriteriaOnSlots, Criterion, ProcessorsOnSlots
 from .model_policy import Model, Policy
 from .model_prefix import Rows
-from .particles_length import choose_length_policy, neutral_costs
-from .particles_method import DistinctParticles
+from .particles_length import neutral_costs
+from .particles_method import DistinctParticles, Particles
+from .sampling_params import SamplingParams
+from .sampling_rules import Rules, final_tokens
 
 _BYTES_PER_TOKEN_ID = 24  # a row of six float32 tables over the vocabulary
 _BYTES_PER_PARTICLE = 4096  # at the very least, for its cache and its tokens
@@ -60,14 +62,6 @@ def check_room(policy: Policy, pools: int, num_particles: int) -> None:
         )
 
 
-def check_repeats(length_policy: str, neutral_repeats: int) -> None:
-    if neutral_repeats and length_policy == "exact":
-        raise ValueError(
-            '`neutral_repeats` measures the bonus from a length cost, and `length_policy="exact"` has none. '
-            'Use "stepwise" or "neutral", or remove `neutral_repeats`.'
-        )
-
-
 class _Stream:
     """Gives a streamer each final token once, a column at a time."""
 
@@ -81,6 +75,12 @@ class _Stream:
             self.streamer.put(column.masked_fill(column == NO_TOKEN, self.pad_token_id))
             self.sent += 1
 
+    def send_agreed(self, state: Particles) -> None:
+        """Send the columns on which the particles of every pool agree."""
+        everything = state.live.join(state.ended)
+        if state.live.filled.any() and everything.filled.any(1).all():
+            self(final_tokens(state)[:, : everything.agreed_steps().min()])
+
 
 @dataclass
 class ParticleCall:
@@ -88,9 +88,7 @@ class ParticleCall:
 
     rows: Rows  # the prompts with their start tokens
     temperatures: Tensor
-    num_particles: int
-    length_policy: str | None
-    neutral_repeats: int
+    params: SamplingParams  # resolved
     streamer: BaseStreamer | None
 
     def __call__(
@@ -102,7 +100,7 @@ class ParticleCall:
         generation_config: GenerationConfig,
         **kwargs: Any,
     ) -> Tensor | ParticleOutput:
-        given = input_ids[:: self.num_particles]
+        given = input_ids[:: self.params.branches]
         prompts = self.rows.at(self.temperatures)
         prompts = prompts.take(
             torch.arange(len(self.temperatures)).repeat_interleave(len(given) // len(self.temperatures))
@@ -116,20 +114,19 @@ class ParticleCall:
             t for t in (generation_config.pad_token_id, *ends, *model.config.empty_prompt) if t is not None
         )
         stream = None if self.streamer is None else _Stream(self.streamer, pad_token_id)
-        method = DistinctParticles(
-            self.num_particles,
+        rules = Rules(
             limit - given.shape[1],
             ends,
-            self._costs(model, prompts.temperatures),
-            self.neutral_repeats,
-            steered=model.config.kind != "untrained",
             process=ProcessorsOnSlots(given, logits_processor) if logits_processor else None,
             should_stop=CriteriaOnSlots(given, others) if others else None,
-            on_final=stream,
+            length_costs=self._costs(model, prompts.temperatures.cpu()),
+            streams=stream is not None,
         )
+        method = cast(DistinctParticles, self.params.method(rules))
         if stream is not None:
             stream.streamer.put(given.cpu())
-        state = decode(method, prompts, model.reference(), model.policy() if method.steered else None)
+        steering = model.policy() if method.steered else None
+        state = decode(method, prompts, model.reference(), steering, on_step=stream and stream.send_agreed)
         pool, winners, log_normalizer = method.result(state)
         tokens = winners.tokens[:, 0]
         if not generation_config.return_dict_in_generate:
@@ -152,9 +149,6 @@ class ParticleCall:
         return ParticleOutput(sequences, after_prompts(pool.tokens), *figures)
 
     def _costs(self, model: Model, temperatures: Tensor) -> Tensor | None:
-        policy = choose_length_policy(model.config, self.length_policy)
-        check_repeats(policy, self.neutral_repeats)
-        if policy == "stepwise":
-            return None
-        temperatures = temperatures.cpu()
-        return neutral_costs(model, self.rows, temperatures) if policy == "neutral" else torch.zeros_like(temperatures)
+        if self.params.length_policy == "neutral":
+            return neutral_costs(model, self.rows, temperatures)
+        return torch.zeros_like(temperatures) if self.params.length_policy == "exact" else None

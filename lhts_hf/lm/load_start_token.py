@@ -1,4 +1,4 @@
-"""Choosing what a row begins with, so that p is the model as it is normally prompted."""
+"""Choosing what a row begins and ends with, so that p is the model as it is normally prompted."""
 
 import os
 import warnings
@@ -10,6 +10,8 @@ from transformers import PreTrainedTokenizerBase
 from .configuration import LHTSConfig
 from .load_base import Origin, access_options, find_tokenizer
 from .model_network import Network
+
+_ANY_REPLY = "Zqx"
 
 
 def token_ids(value: int | list[int] | None, network: Network) -> list[int]:
@@ -62,3 +64,15 @@ def follow_template(config: LHTSConfig, tokenizer: PreTrainedTokenizerBase | Non
     if config.start_token_id is not None and sample_chat(tokenizer)[:1] not in ([], config.start_tokens):
         config.empty_prompt_token_id = config.start_token_id
         config.start_token_id = None
+
+
+def with_turn_ends(end_token_ids: list[int], tokenizer: PreTrainedTokenizerBase, vocabulary_size: int) -> list[int]:
+    """A config's end tokens, with the tokenizer's own, and the special token that its template ends a reply with."""
+    ends = [*end_token_ids, tokenizer.eos_token_id]
+    if getattr(tokenizer, "chat_template", None):
+        with suppress(TemplateError, TypeError, ValueError):
+            chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _ANY_REPLY}]
+            _, found, ending = str(tokenizer.apply_chat_template(chat, tokenize=False)).rpartition(_ANY_REPLY)
+            special = [(index, token) for index, token in tokenizer.added_tokens_decoder.items() if token.special]
+            ends += [index for index, token in special if found and ending.lstrip().startswith(token.content)]
+    return [token for token in dict.fromkeys(ends) if token is not None and token < vocabulary_size]

@@ -6,6 +6,7 @@ first column gives back the caller's layout. A model with no start token gains n
 own first token.
 """
 
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -39,6 +40,11 @@ class Prompts(NamedTuple):
 
     def take(self, rows: Tensor) -> "Prompts":
         return Prompts(self.input_ids[rows], self.attention_mask[rows], self.temperatures[rows])
+
+    def unpadded(self) -> list[tuple[list[int], float]]:
+        """Each row's tokens and temperature."""
+        rows = zip(*(part.tolist() for part in self), strict=True)
+        return [(list(compress(ids, mask)), temperature) for ids, mask, temperature in rows]
 
 
 def positions_of(attention_mask: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from .generate_mixin import Call, LHTSGenerationMixin, sampling_defaults
 from .load_base import ModelOrName, access_options, as_plain_model, load_base, load_causal_lm
 from .load_checkpoints import LHTSPreTrainedModel
 from .load_placement import execution_device, is_offloaded
-from .load_start_token import base_tokenizer, choose_start_token, follow_template, token_ids
+from .load_start_token import base_tokenizer, choose_start_token, follow_template, token_ids, with_turn_ends
 from .model_adapter import inject_adapter
 from .model_conditioning import Lookahead, TemperaturePrefix, add_prefix
 from .model_merging import forget_merged
@@ -96,13 +96,18 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
             base_model_name_or_path=name or None,
             base_model_revision=revision,
         )
+        tokenizer = base_tokenizer(config, kwargs)
         if start_token_id is None:
-            follow_template(config, base_tokenizer(config, kwargs))
+            follow_template(config, tokenizer)
         model = cls(config, network)
         check_wrapped(model.policy())
         examine(network)
         model.origin = access_options(kwargs)
         model.generation_config = sampling_defaults(network.generation_config)
+        if tokenizer is not None and tokenizer.chat_template:
+            ends = with_turn_ends(model.end_token_ids, tokenizer, len(model.get_input_embeddings().weight))
+            if ends != model.end_token_ids:
+                model.generation_config.eos_token_id = ends
         return model.eval()
 
     def train(self, mode: bool = True) -> Self:

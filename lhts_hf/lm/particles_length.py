@@ -19,8 +19,10 @@ _STEPS = 32
 CostTable = dict[str, list[float]]  # `temperatures`, and their `costs`
 
 
-def choose_length_policy(config: LHTSConfig, asked_for: str | None) -> str:
+def choose_length_policy(config: LHTSConfig | None, asked_for: str | None) -> str:
     """The policy of particles. Unless the call names one, it is the config's, and stepwise if that lacks its costs."""
+    if config is None:
+        return asked_for or "stepwise"
     policy = config.length_policy if asked_for is None else asked_for
     if policy not in LENGTH_POLICIES:
         raise ValueError(f"`length_policy` must be one of {', '.join(LENGTH_POLICIES)}, not {policy!r}.")

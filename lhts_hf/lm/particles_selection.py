@@ -61,20 +61,20 @@ def thin(log_weights: Tensor, size: int, offsets: Tensor, log_floor: Tensor | No
 
 
 class Candidates(NamedTuple):
-    """The next tokens of each running row: the likeliest by name, and all others as one lump. It is on the device."""
+    """Each running row's next tokens, on the device: the likeliest by name, and all others together as the tail."""
 
     tokens: Tensor  # (rows, likeliest)
-    log_scores: Tensor  # (rows, likeliest + 1), with the lump's total last
-    lump: Tensor  # (rows, vocabulary): cumulative sums over the tokens of the lump
+    log_scores: Tensor  # (rows, likeliest + 1), with the tail's total last
+    tail: Tensor  # (rows, vocabulary): cumulative sums over the tokens of the tail
 
 
 def find_candidates(log_scores: Tensor, size: int) -> Candidates:
     """At most `size` children of a row can be certain, so that many are named."""
     largest, tokens = log_scores.topk(min(size, log_scores.shape[1]))
-    unit = largest[:, -1:].nan_to_num(neginf=0)  # the lump's own scale, as it may be far below the likeliest
-    lump = (log_scores - unit).scatter_(1, tokens, -math.inf)
-    lump = torch.threshold_(lump, _NEGLIGIBLE, -math.inf).exp_().cumsum_(1)
-    return Candidates(tokens, torch.cat([largest, unit + lump[:, -1:].log()], 1), lump)
+    unit = largest[:, -1:].nan_to_num(neginf=0)  # the tail's own scale, as it may be far below the likeliest
+    tail = (log_scores - unit).scatter_(1, tokens, -math.inf)
+    tail = torch.threshold_(tail, _NEGLIGIBLE, -math.inf).exp_().cumsum_(1)
+    return Candidates(tokens, torch.cat([largest, unit + tail[:, -1:].log()], 1), tail)
 
 
 class Choice(NamedTuple):
@@ -83,7 +83,7 @@ class Choice(NamedTuple):
     filled: Tensor  # whether the slot has a child. If not, the other fields mean nothing.
     parents: Tensor  # the slot of the child's parent
     ranks: Tensor  # the child's column in `Candidates.log_scores`
-    depths: Tensor  # for a child in a lump, how far into the lump it is
+    depths: Tensor  # for a child in a tail, how far into the tail it is
     log_threshold: Tensor  # (pools, 1)
 
 
@@ -95,11 +95,11 @@ def choose_children(log_priorities: Tensor, log_floor: Tensor, offsets: Tensor) 
     """
     _, size, width = log_priorities.shape
     named = log_priorities[..., :-1]
-    lumps = log_priorities[..., -1:]
-    threshold = log_threshold(named.flatten(1), lumps.logsumexp((1, 2)), size)
+    tails = log_priorities[..., -1:]
+    threshold = log_threshold(named.flatten(1), tails.logsumexp((1, 2)), size)
     threshold = torch.where(threshold == -math.inf, threshold, torch.maximum(threshold, log_floor))[:, None, None]
-    # No token of a lump is certain, so a lump expects its total over the threshold, which may be several children.
-    counts = torch.cat([log_chances(named, threshold), (lumps - threshold).nan_to_num(-math.inf)], 2).exp()
+    # No token of a tail is certain, so a tail expects its total over the threshold, which may be several children.
+    counts = torch.cat([log_chances(named, threshold), (tails - threshold).nan_to_num(-math.inf)], 2).exp()
     items, depths, filled = systematic(counts.flatten(1), offsets, size)
     return Choice(filled, items // width, items % width, depths, threshold[:, 0])
 
@@ -107,9 +107,9 @@ def choose_children(log_priorities: Tensor, log_floor: Tensor, offsets: Tensor) 
 def chosen_tokens(candidates: Candidates, choice: Choice, rows: Tensor) -> Tensor:
     """The token of each filled slot, on the device. `rows` is the running row of each one's parent."""
     slots = choice.filled.nonzero()[:, 1]
-    depths = torch.zeros(len(candidates.lump), choice.filled.shape[1])
+    depths = torch.zeros(len(candidates.tail), choice.filled.shape[1])
     depths[rows, slots] = choice.depths[choice.filled].float()
-    device = candidates.lump.device
+    device = candidates.tail.device
     rows, slots, ranks = torch.stack([rows, slots, choice.ranks[choice.filled]]).to(device, non_blocking=True)
-    from_lump = invert(candidates.lump, depths.to(device, non_blocking=True))[rows, slots]
-    return pick(torch.cat([candidates.tokens[rows], from_lump[:, None]], 1), ranks)
+    from_tail = invert(candidates.tail, depths.to(device, non_blocking=True))[rows, slots]
+    return pick(torch.cat([candidates.tokens[rows], from_tail[:, None]], 1), ranks)

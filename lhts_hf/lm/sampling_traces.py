@@ -1,4 +1,4 @@
-"""The plain method of decoding: each row takes one token at a time, and ends by itself."""
+"""Sampling that records values of the caller's choice at every step, for calibration and for measurements."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .decode_loop import Extension, Prediction, decode
+from .decode_loop import Extension, Prediction
+from .decode_torch import decode
 from .decode_vocabulary import draw, is_end, pick, temper
 from .model_policy import Policy
 from .model_prefix import Prompts

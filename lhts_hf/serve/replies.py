@@ -15,13 +15,15 @@ from transformers import (
 )
 
 from ..evaluation.sampling import Engine
-from ..lm.decode_loop import Extension, Prediction, decode
+from ..lm.decode_loop import Extension, Prediction
 from ..lm.decode_pools import NO_TOKEN, Pool
+from ..lm.decode_torch import decode
 from ..lm.decode_vocabulary import draw
 from ..lm.generate_constraints import Processor
 from ..lm.generate_processors import LHTSLogitsProcessor
 from ..lm.model_prefix import Prompts, pad_left
 from ..lm.particles_method import DistinctParticles
+from ..lm.sampling_rules import Rules, final_tokens
 from ..model import LHTSForCausalLM
 from .jobs import Job, Update
 from .settings import Settings
@@ -102,18 +104,16 @@ class ParticleReply(Reply):
 
     def use_particles(self, length_cost: float | None, steered: bool) -> None:
         settings = self.job.settings
-        self.method = DistinctParticles(
-            settings.num_particles,
+        rules = Rules(
             settings.max_new_tokens,
             self.end_token_ids,
-            None if length_cost is None else torch.tensor([length_cost]),
-            settings.neutral_repeats,
-            steered=steered,
             process=None if self.processors is None else lambda live, scores: self._processed(scores),
             should_stop=self._stopped_slots if settings.stop else None,
-            on_final=(lambda tokens: self._send(tokens[0].tolist(), False)) if settings.stream else None,
-            generator=self.generator,
+            uniforms=lambda pools, count: torch.rand(pools, count, dtype=torch.float64, generator=self.generator),
+            length_costs=None if length_cost is None else torch.tensor([length_cost]),
+            streams=settings.stream,
         )
+        self.method = DistinctParticles(settings.num_particles, rules, settings.neutral_repeats, steered)
 
     def _stopped_slots(self, live: Pool, parents: Tensor) -> Tensor:
         slots = zip(live.filled[0].tolist(), live.tokens[0].tolist(), strict=True)
@@ -127,6 +127,8 @@ class ParticleReply(Reply):
         if len(extension.tokens) == 0:
             _, winner, _ = self.method.result(self.state)
             self._send(winner.tokens[0, 0].tolist(), True)
+        else:
+            self._send(final_tokens(self.state)[0].tolist(), False)
         return extension
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ..lm.generate_particles import check_repeats
+from ..lm.sampling_params import check_repeats
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from ..evaluation.metrics import repeats
 from ..evaluation.samples import BeamSampler, ParticleSampler, Sampler
 from ..evaluation.sampling import Engine
 from ..files import Json
-from ..inference.encoded import EncodedPrompts
 from ..inference.journal import Journal, batch_seed
 from ..inference.prompts import whole_prompts
 from ..inference.stopping import StopStrings
@@ -69,9 +68,9 @@ class Runner:
         found: dict[Setting, dict[int, Outcome]] = {setting: {} for setting in settings}
         title = f"{'Picking' if picks else 'Measuring'}, {len(order)} questions by {len(distinct)} samplers"
         with tqdm(total=len(order) * len(distinct), desc=title, unit="answer", smoothing=0) as progress:
-            for draw, batch, encoded in self._batches(distinct, order):
+            for draw, batch in self._batches(distinct, order):
                 progress.set_postfix_str(draw.label)
-                drawn = journal.recall([*draw, batch], partial(self._draw, draw, batch, encoded))
+                drawn = journal.recall([*draw, batch], partial(self._draw, draw, batch))
                 for index, stored in zip(batch, drawn["replies"], strict=True):
                     replies = [Reply(**reply) for reply in stored]
                     marks = [self.task.marker(reply.text, self.task.questions[index]) for reply in replies]
@@ -80,15 +79,14 @@ class Runner:
                 progress.update(len(batch))
         return {setting: [outcomes[index] for index in indices] for setting, outcomes in found.items()}
 
-    def _batches(self, draws: list[Setting], order: list[int]) -> Iterator[tuple[Setting, list[int], EncodedPrompts]]:
+    def _batches(self, draws: list[Setting], order: list[int]) -> Iterator[tuple[Setting, list[int]]]:
         """All draws answer a block of questions before any goes on, so that each prompt is read once."""
         for first in range(0, len(order), self.options.batch_size):
             block = order[first : first + self.options.batch_size]
-            encoded = EncodedPrompts(self.model, [self.prompts[index] for index in block])
             for draw in draws:
                 size = max(1, self.options.batch_size // draw.size)
                 for begin in range(0, len(block), size):
-                    yield draw, block[begin : begin + size], encoded
+                    yield draw, block[begin : begin + size]
 
     def _sampler(self, draw: Setting) -> Sampler | ParticleSampler | BeamSampler:
         name, temperature, size = draw
@@ -103,14 +101,14 @@ class Runner:
         cost = self.length_costs[temperature]
         return ParticleSampler(temperature, size, cost, self.neutral_repeats, False, run_on=name == "particle_vote")
 
-    def _draw(self, draw: Setting, batch: list[int], encoded: EncodedPrompts) -> Json:
+    def _draw(self, draw: Setting, batch: list[int]) -> Json:
         """The replies to a batch of questions, unmarked, so that a journal serves any marker."""
         sampler = self._sampler(draw)
         copies = draw.size if draw.sampler == "myopic" else 1
-        engine = replace(self.engine, seed=batch_seed(self.options.seed, batch[0]), encode=encoded)
-        began = time.perf_counter() + encoded.seconds_saved
+        engine = replace(self.engine, seed=batch_seed(self.options.seed, batch[0]))
+        began = time.perf_counter()
         samples = engine.sample([self.prompts[index] for index in batch], sampler, copies)
-        seconds = time.perf_counter() + encoded.seconds_saved - began  # as if this sampler ran alone
+        seconds = time.perf_counter() - began  # as if this sampler ran alone
         replies: list[list[Mapping[str, object]]] = [[] for _ in batch]
         for place, tokens in enumerate(samples.tokens):
             replies[place // copies].append(self._reply(tokens, samples.log_probs[place], 1, samples.rows[place]))

@@ -7,11 +7,10 @@ import torch
 from torch.testing import assert_close
 
 from lhts_hf import LHTSForCausalLM
-from lhts_hf.lm.decode_rows import TREE_FAMILIES, BatchDecoder, TreeDecoder
+from lhts_hf.lm.decode_rows import BatchDecoder
 from lhts_hf.lm.model_prefix import pad_left
 
 LLAMA_LIKE = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}
-EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 OTHERS = {
     "mamba": {"state_size": 4},
     "falcon_mamba": {"state_size": 4},
@@ -50,23 +49,6 @@ def test_a_batch_follows_its_rows_and_encodes_a_common_opening_once(family):
         if step in (0, 1, 2, 39):
             expected = torch.stack([alone(model.policy(), row, temperatures[origin]) for row, origin in rows])
             assert_close(decoder.hidden, expected, atol=2e-3, rtol=1e-3)
-
-
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("family", TREE_FAMILIES)
-@torch.no_grad()
-def test_a_tree_holds_shared_tokens_once(family, attention):
-    settings = {**LLAMA_LIKE, **EXPERTS, "sliding_window": None} if family != "gpt2" else {}
-    model, prompt = LHTSForCausalLM.from_base(tiny.base(family, initializer_range=0.2, **settings)), [0, 5, 6, 7]
-    model.language_model.set_attn_implementation(attention)
-    policy = tiny.perturb(model, 0.02).policy()
-    assert TreeDecoder.supports(policy)
-    decoder = TreeDecoder(policy, torch.tensor(prompt), torch.tensor([1.0, 0.5]))
-    *_, rows = wander(decoder, [prompt], 30)
-    expected = torch.stack([alone(policy, row, temperature) for temperature in (1.0, 0.5) for row, _ in rows])
-    assert_close(decoder.hidden, expected, atol=2e-3, rtol=1e-3)
-    prefixes = {tuple(row[:length]) for row, _ in rows for length in range(1, 35)}
-    assert decoder.cache.get_seq_length() < 1.2 * len(prefixes) + 20
 
 
 @pytest.mark.parametrize("prompts", [[[8]], [[5, 6, 7], [8]]])

@@ -1,0 +1,211 @@
+"""The engine: `add` a request at any time, and `step` for what has become final."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..lm.decode_loop import DecodingLoop, Run
+from ..lm.decode_pools import NO_TOKEN
+from ..lm.model_prefix import check_context, pad_left
+from ..lm.sampling_params import SamplingParams
+from ..lm.sampling_rules import PoolState, Rules, final_tokens
+from .backend import Backend
+from .processors import processors_for
+from .replies import Prompt, Reply, choose_reply, numbered
+from .text import Detokenizer, ReplyText, StopStrings
+
+
+class _Uniforms:
+    """Random numbers that depend only on the seed, the prompt and the step, and so not on the rest of a batch."""
+
+    def __init__(self, seed: int | None, prompts: Sequence[Prompt]) -> None:
+        seed = int(torch.randint(2**62, ())) if seed is None else int(seed)
+        names = (repr((seed, prompt.tokens, prompt.copy)).encode() for prompt in prompts)
+        self.keys = [int.from_bytes(hashlib.sha256(name).digest()[:16]) for name in names]
+        self.step = 0
+
+    def __call__(self, pools: int, count: int) -> Tensor:
+        self.step += 1
+        return torch.from_numpy(np.stack([np.random.default_rng([key, self.step]).random(count) for key in self.keys]))
+
+    def for_choosing(self, index: int) -> float:
+        return np.random.default_rng([self.keys[index], 0]).random()
+
+
+@dataclass
+class _Stream:
+    """How much of one reply has been handed out."""
+
+    text: ReplyText
+    tokens: int = 0
+    characters: int = 0
+
+
+@dataclass(eq=False)
+class Request:
+    """Prompts that are decoded together, with one set of resolved settings."""
+
+    prompts: list[Prompt]
+    params: SamplingParams
+    beginnings: list[ReplyText]  # each reply's text before its first token
+    uniforms: _Uniforms
+    run: Run[PoolState]
+    streams: list[_Stream] | None
+    unfinished: set[int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.unfinished = set(range(len(self.prompts)))
+
+
+class Update(NamedTuple):
+    """News of the reply to `request.prompts[index]`. The texts of a reply's updates add up to its own."""
+
+    request: Request
+    index: int  # type: ignore[assignment]
+    text: str = ""
+    reply: Reply | None = None  # in a reply's last update
+    error: Exception | None = None  # the whole request has failed, and this is its last update
+
+
+class Engine:
+    """Decodes any mix of requests, with one pass of the model a step. Use it from one thread.
+
+    Args:
+        spare_tokens: how many tokens of ended requests stay cached, for later prompts that begin with them.
+    """
+
+    def __init__(self, backend: Backend, spare_tokens: int = 0) -> None:
+        self.backend = backend
+        self.detokenizer = Detokenizer(backend.tokenizer)
+        self.loop = DecodingLoop(backend.predictor(spare_tokens))
+        self._requests: dict[Run[PoolState], Request] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return self.loop.is_busy
+
+    def add(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        *,
+        streams: bool = False,
+        keeps_special: bool = False,
+        length_cost: float | None = None,
+    ) -> Request:
+        """Start on `prompts` at the next step.
+
+        Args:
+            streams: give text as it becomes final. Particles then bound their delay, which can change their reply.
+            keeps_special: leave special tokens in the text.
+            length_cost: mu, if the caller has it from `Backend.length_cost`.
+        """
+        backend = self.backend
+        params = params.resolved(backend.config, backend.defaults)
+        prompts = numbered(prompts)
+        check_prompts(backend, prompts, params)
+        backend.check_room(len(prompts), params.branches)
+        tokens = [prompt.tokens for prompt in prompts]
+        temperature = params.long_horizon_temperature or 1.0
+        if length_cost is None:
+            length_cost = backend.length_cost(tokens, temperature, params.length_policy)
+
+        beginnings = [
+            ReplyText(self.detokenizer, prompt.tokens, params.stop, not prompt.is_chat, keeps_special)
+            for prompt in prompts
+        ]
+        uniforms = _Uniforms(params.seed, prompts)
+        rules = Rules(
+            params.max_new_tokens,
+            backend.end_token_ids,
+            process=processors_for(params, backend),
+            should_stop=StopStrings(beginnings) if params.stop else None,
+            uniforms=uniforms,
+            length_costs=None if length_cost is None else torch.full((len(prompts),), length_cost),
+            streams=streams,
+        )
+        batch = pad_left(tokens, backend.start_token_id).at(torch.full((len(prompts),), temperature))
+        run = self.loop.add(params.method(rules), batch, params.kind.reads)
+        opened = [_Stream(text.fork()) for text in beginnings] if streams else None
+        self._requests[run] = Request(prompts, params, beginnings, uniforms, run, opened)
+        return self._requests[run]
+
+    def cancel(self, request: Request) -> None:
+        self.loop.cancel(request.run)
+        self._requests.pop(request.run, None)
+
+    def step(self) -> list[Update]:
+        """Run every live row once, and return what became final."""
+        updates = []
+        for run in self.loop.step():
+            request = self._requests[run]
+            try:
+                updates += [] if run.error else self._updates(request)
+            except Exception as error:  # such as a user's marker: the other requests go on
+                run.error = error
+            if run.error:
+                updates.append(Update(request, 0, error=run.error))
+            if run.error or run.has_ended:
+                self.cancel(request)
+        return updates
+
+    def _updates(self, request: Request) -> list[Update]:
+        is_live = request.run.state.live.filled.any(1).tolist()
+        finals = final_tokens(request.run.state).tolist() if request.streams else []
+        updates = []
+        for index in sorted(request.unfinished):
+            stream = request.streams[index] if request.streams else None
+            if not is_live[index]:
+                request.unfinished.remove(index)
+                reply = self._reply(request, index)
+                updates.append(Update(request, index, reply.text[stream.characters if stream else 0 :], reply))
+            elif stream is not None:
+                tokens = [token for token in finals[index] if token != NO_TOKEN]
+                self._write(stream.text, tokens[stream.tokens :])
+                piece = stream.text.settled[stream.characters :]
+                stream.tokens = max(stream.tokens, len(tokens))
+                stream.characters += len(piece)
+                updates += [Update(request, index, piece)] if piece else []
+        return updates
+
+    def _write(self, text: ReplyText, tokens: list[int]) -> None:
+        for token in tokens:
+            if token not in self.backend.end_token_ids:
+                text.add(token)
+
+    def _reply(self, request: Request, index: int) -> Reply:
+        state = request.run.state
+        ended = state.ended.of_prompt(index).normalized()
+        reads = request.params.kind.reads
+        pool = []
+        for row, log_weight, log_p in zip(*(part[ended.filled].tolist() for part in ended), strict=True):
+            tokens = [token for token in row if token != NO_TOKEN]
+            text = request.beginnings[index].fork()
+            self._write(text, tokens)
+            text.end()
+            member = Reply(
+                text=text.text,
+                tokens=tokens,
+                log_p=None if reads == "trained" else log_p,  # p has not run
+                finish_reason="stop" if text.has_stopped or tokens[-1] in self.backend.end_token_ids else "length",
+                final=text.final,
+                weight=float(np.exp(log_weight)),
+            )
+            pool.append(member)
+        pool.sort(key=lambda member: -member.weight)
+        reply = choose_reply(pool, request.params, request.prompts[index], request.uniforms.for_choosing(index))
+        return replace(reply, rows=int(state.rows_run[index]) * (2 if reads == "both" else 1))
+
+
+def check_prompts(backend: Backend, prompts: Sequence[Prompt], params: SamplingParams) -> None:
+    """Refuse a prompt that the model cannot read, or cannot answer within its context. None is ever cut to fit."""
+    for prompt in prompts:
+        remedy = f"{prompt.where} has {len(prompt.tokens)} tokens. Shorten it, or lower `max_new_tokens`."
+        check_context(len(prompt.tokens) + params.max_new_tokens, backend.context_length, remedy)
+        if not 0 <= min(prompt.tokens) <= max(prompt.tokens) < backend.vocabulary_size:
+            raise ValueError(f"{prompt.where} has a token id outside the model's {backend.vocabulary_size} tokens.")

@@ -1,0 +1,86 @@
+"""A prompt, a reply, and how a sampler takes its reply from the pool that it made."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+from ..answers.reading import read_answers
+from ..lm.sampling_params import SamplingParams
+
+
+class Prompt(NamedTuple):
+    """What a model is given to continue."""
+
+    tokens: list[int]  # with the start token, if the model has one
+    is_chat: bool = False  # whether the reply is a new message, and does not go on from the prompt's text
+    choices: Sequence[str] = ()  # of a multiple-choice question, for a vote to read answers by
+    copy: int | None = None  # tells equal prompts apart, so that one seed gives them different replies
+    where: str = "The prompt"  # its name in an error
+
+
+def numbered(prompts: Sequence[Prompt]) -> list[Prompt]:
+    """`prompts`, with the copies of each counted from 0. Call this before splitting them into batches."""
+    seen: Counter[tuple[int, ...]] = Counter()
+    counted = []
+    for prompt in prompts:
+        counted.append(prompt._replace(copy=seen[tuple(prompt.tokens)]) if prompt.copy is None else prompt)
+        seen[tuple(prompt.tokens)] += 1
+    return counted
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What a model wrote for one prompt.
+
+    Attributes:
+        text: without the stop string and the end token.
+        tokens: with the token that ended it, if one did.
+        log_p: the log-likelihood of `tokens` under the base model. None only if scoring was switched off.
+        finish_reason: "stop", or "length" if it was cut off at `max_new_tokens`.
+        final: the text after any reasoning, without white space around it. None if the reasoning was cut off.
+        answer: what a vote read as its answer.
+        weight: its share of the pool.
+        pool: all replies that the sampler chose among, this one too, heaviest first.
+        rows: its cost, in next-token predictions.
+    """
+
+    text: str
+    tokens: list[int]
+    log_p: float | None
+    finish_reason: Literal["stop", "length"]
+    final: str | None
+    answer: str | None = None
+    weight: float = 1.0
+    pool: list["Reply"] = field(default_factory=list, repr=False)
+    rows: int = 0
+
+
+def _likelihood(reply: Reply) -> float:
+    return reply.log_p or 0.0
+
+
+def winner_of_vote(pool: Sequence[Reply], answers: Sequence[str | None]) -> int:
+    """The place of the reply whose answer has the most weight. None abstains, and the likelier reply wins a tie."""
+    totals: dict[str | None, float] = defaultdict(float)
+    for reply, answer in zip(pool, answers, strict=True):
+        totals[answer] += 0 if answer is None else reply.weight
+    return max(range(len(pool)), key=lambda i: (round(totals[answers[i]], 9), pool[i].weight, _likelihood(pool[i])))
+
+
+def choose_reply(pool: list[Reply], params: SamplingParams, prompt: Prompt, uniform: float) -> Reply:
+    """The sampler's reply, from a pool that has its heaviest first. `uniform` is a random number from 0 to 1."""
+    match params.kind.pick:
+        case "heaviest":
+            place = 0
+        case "likeliest":
+            place = max(range(len(pool)), key=lambda i: _likelihood(pool[i]))
+        case "draw":
+            place = sum(total <= uniform for total in accumulate(reply.weight for reply in pool[:-1]))
+        case "vote":
+            finals = [reply.final for reply in pool]
+            answers = read_answers(finals, params.marker, params.answer_pattern, prompt.choices)
+            pool = [replace(reply, answer=answer) for reply, answer in zip(pool, answers, strict=True)]
+            place = winner_of_vote(pool, answers)
+    return replace(pool[place], pool=pool)

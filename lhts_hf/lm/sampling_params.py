@@ -1,0 +1,270 @@
+"""`SamplingParams`, the table of samplers, and the one function from the settings to a method of decoding."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any, Literal, NamedTuple, Self
+
+from .configuration import LHTSConfig
+from .decode_loop import Method, Reads
+from .model_temperatures import as_temperatures
+from .particles_length import LENGTH_POLICIES, choose_length_policy
+from .particles_method import DistinctParticles
+from .particles_search import ParticleSearch
+from .sampling_beams import BeamSearch
+from .sampling_independent import IndependentSamples
+from .sampling_rules import Rules
+
+DEFAULT_PARTICLES = 4
+DEFAULT_NEUTRAL_REPEATS = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to write a reply. What is left as None follows the sampler and the model.
+
+    Args:
+        sampler: "greedy", "myopic", "vote", "likeliest", "beam", "particles", "search" or "particle_vote" on the base
+            model, or "model", "model_greedy" or "model_particles" on a trained one. By default `num_particles`,
+            `temperature` and the model choose it.
+        long_horizon_temperature: T of the target p^(1/T).
+        temperature: ordinary, myopic temperature. 0 is greedy, and with particles the deterministic search.
+        num_particles: K: the particles, the beams, or the samples of a vote. 0 is none.
+        length_policy: how particles weigh replies of different lengths: "stepwise", "neutral" or "exact".
+        neutral_repeats: give particles no bonus for what follows a repeated n-gram of this size. By default 2, and
+            0 under the exact policy.
+        top_k, top_p, min_p: rule out unlikely tokens, as in transformers.
+        stop: texts that end a reply, and are left out of it.
+        seed: with one, a prompt gets the same reply in any batch and any command, up to rounding.
+        marker, answer_pattern: how a vote reads a reply's answer, as in `evaluate_task`.
+    """
+
+    sampler: str | None = None
+    long_horizon_temperature: float | None = None
+    temperature: float = 1.0
+    num_particles: int | None = None
+    length_policy: str | None = None
+    neutral_repeats: int | None = None
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    max_new_tokens: int = 256
+    stop: Sequence[str] = ()
+    seed: int | None = None
+    marker: str | Callable[..., object] | None = None
+    answer_pattern: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))
+        for name, choices in (("sampler", tuple(SAMPLERS)), ("length_policy", LENGTH_POLICIES)):
+            if getattr(self, name) not in (None, *choices):
+                raise ValueError(f"`{name}` must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
+        if self.long_horizon_temperature is not None:
+            self._check_temperature("long_horizon_temperature", allow_zero=False)
+        self._check_temperature("temperature", allow_zero=True)
+        for name in ("num_particles", "neutral_repeats", "seed"):
+            if getattr(self, name) is not None:
+                self._check_whole(name, least=0)
+        self._check_whole("top_k", least=0)
+        self._check_whole("max_new_tokens", least=1)
+        for name in ("top_p", "min_p"):
+            if not isinstance(getattr(self, name), Real) or not 0 <= getattr(self, name) <= 1:
+                raise ValueError(f"`{name}` must be from 0 to 1, not {getattr(self, name)!r}.")
+        if not all(isinstance(text, str) and text for text in self.stop):
+            raise ValueError(f"`stop` must hold texts that are not empty, not {self.stop!r}.")
+        try:
+            re.compile(self.answer_pattern or "")
+        except re.error as error:
+            raise ValueError(f"`answer_pattern` is not a valid regular expression: {error}.") from None
+        check_repeats(self.length_policy, self.neutral_repeats or 0)
+
+    def _check_temperature(self, name: str, allow_zero: bool) -> None:
+        value = getattr(self, name)
+        if not isinstance(value, Real):
+            raise ValueError(f"`{name}` must be one number, not {value!r}. For one a prompt, give a list of params.")
+        as_temperatures(value, name, allow_zero=allow_zero)  # type: ignore[arg-type]
+
+    def _check_whole(self, name: str, least: int) -> None:
+        value = getattr(self, name)
+        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+            raise ValueError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
+
+    @property
+    def kind(self) -> "Sampler":
+        """The entry of `SAMPLERS`, once the settings are resolved."""
+        return SAMPLERS[str(self.sampler)]
+
+    @property
+    def branches(self) -> int:
+        """The most rows that one reply takes at once."""
+        return self.num_particles or 1
+
+    @property
+    def label(self) -> str:
+        """Resolved settings in words, such as "4 particles at T = 0.25"."""
+        return self.kind.label.format(T=self.long_horizon_temperature, t=self.temperature, K=self.num_particles)
+
+    def resolved(self, config: LHTSConfig | None = None, defaults: Mapping[str, Any] | None = None) -> Self:
+        """These settings with the sampler named and every default filled in. Those that it ignores are made neutral.
+
+        Args:
+            config: the model's. None is any model that is not trained.
+            defaults: its generation config, as a mapping.
+        """
+        stored = {name: value for name, value in (defaults or {}).items() if value is not None}
+        is_trained = config is not None and config.kind != "untrained"
+        size = stored.get("num_particles") if self.num_particles is None else self.num_particles
+        name = self.sampler
+        if name is None and size:
+            name = "model_particles" if is_trained else "particles"
+        elif name is None:
+            name = "model" if is_trained else "myopic"
+        if self.temperature == 0:
+            name = SAMPLERS[name].at_zero or name
+        sampler = SAMPLERS[name]
+        if sampler.reads != "base" and not is_trained:
+            raise ValueError(f"The sampler {name!r} needs a trained LHTS checkpoint as the model.")
+
+        long_horizon = self.long_horizon_temperature
+        if long_horizon is None and (self.sampler is None or sampler.reads != "base"):
+            long_horizon = stored.get("long_horizon_temperature")
+        if long_horizon is None:
+            long_horizon = 1.0 if self.sampler is None else sampler.default_long_horizon(config)
+        temperature = 0.0 if sampler.is_deterministic else self.temperature
+        if sampler.long_horizon is None:  # on the base model alone, T can act only as ordinary temperature
+            temperature *= long_horizon if config is None or config.myopic_skip or self.sampler else 1
+            long_horizon = 1.0
+
+        policy = None
+        repeats = None
+        if sampler.has_particles:
+            policy = choose_length_policy(config, self.length_policy or stored.get("length_policy"))
+            usual = 0 if policy == "exact" else stored.get("neutral_repeats", DEFAULT_NEUTRAL_REPEATS)
+            repeats = usual if self.neutral_repeats is None else self.neutral_repeats
+        return replace(
+            self,
+            sampler=name,
+            long_horizon_temperature=float(long_horizon),
+            temperature=round(float(temperature), 12),
+            num_particles=int(size or DEFAULT_PARTICLES) if sampler.is_wide else 0,
+            length_policy=policy,
+            neutral_repeats=repeats,
+        )
+
+    def method(self, rules: Rules) -> Method[Any]:
+        """The method that decodes with these resolved settings. Its state is a `PoolState`."""
+        return self.kind.method(self, rules)
+
+
+def check_repeats(length_policy: str | None, neutral_repeats: int) -> None:
+    if neutral_repeats and length_policy == "exact":
+        raise ValueError(
+            '`neutral_repeats` measures the bonus from a length cost, and `length_policy="exact"` has none. '
+            'Use "stepwise" or "neutral", or remove `neutral_repeats`.'
+        )
+
+
+class Sampler(NamedTuple):
+    """One way to write a reply, which every command then has. docs/architecture.md shows how to add one."""
+
+    label: str  # with {T}, {t} for ordinary temperature, and {K}. A sampler takes K only if this shows it.
+    method: Callable[[SamplingParams, Rules], Method[Any]]
+    pick: Literal["draw", "heaviest", "likeliest", "vote"] = "heaviest"  # how the reply is taken from the ended pool
+    rival: str | None = None  # what someone would run instead, on the same budget
+    reads: Reads = "base"
+    long_horizon: float | None = None  # its default T, or None if it has no use for one
+    has_particles: bool = False
+    is_deterministic: bool = False
+    at_zero: str | None = None  # the sampler that it becomes at an ordinary temperature of 0
+
+    @property
+    def is_wide(self) -> bool:
+        return "{K}" in self.label
+
+    def default_long_horizon(self, config: LHTSConfig | None) -> float:
+        """Its default T, kept within the trained range if it uses the trained model."""
+        value = self.long_horizon or 1.0
+        if self.reads == "base" or config is None or config.trained_temperatures is None:
+            return value
+        low, high = config.trained_temperatures
+        return min(max(value, low), high)
+
+
+def _samples(params: SamplingParams, rules: Rules) -> IndependentSamples:
+    return IndependentSamples(params.branches, rules)
+
+
+def _beams(params: SamplingParams, rules: Rules) -> BeamSearch:
+    return BeamSearch(params.branches, rules)
+
+
+def _particles(params: SamplingParams, rules: Rules) -> DistinctParticles:
+    kind = params.kind
+    repeats = params.neutral_repeats or 0
+    return DistinctParticles(params.branches, rules, repeats, steered=kind.reads == "both", run_on=kind.pick == "vote")
+
+
+def _search(params: SamplingParams, rules: Rules) -> ParticleSearch:
+    return ParticleSearch(params.branches, rules, params.neutral_repeats or 0)
+
+
+SAMPLERS: dict[str, Sampler] = {
+    "greedy": Sampler("greedy", _samples, is_deterministic=True),
+    "myopic": Sampler("myopic temperature {t:g}", _samples, rival="greedy", at_zero="greedy"),
+    "vote": Sampler("vote of {K} at {t:g}", _samples, pick="vote", rival="beam"),
+    "likeliest": Sampler("likeliest of {K} at {t:g}", _samples, pick="likeliest", rival="vote"),
+    "beam": Sampler("beam search of {K}", _beams, rival="vote", is_deterministic=True),
+    "particles": Sampler(
+        "{K} particles at T = {T:g}",
+        _particles,
+        pick="draw",
+        rival="beam",
+        long_horizon=0.25,
+        has_particles=True,
+        at_zero="search",
+    ),
+    "search": Sampler(
+        "search of {K} at T = {T:g}",
+        _search,
+        rival="beam",
+        long_horizon=0.3,
+        has_particles=True,
+        is_deterministic=True,
+    ),
+    "particle_vote": Sampler(
+        "vote of {K} particles at T = {T:g}",
+        _particles,
+        pick="vote",
+        rival="vote",
+        long_horizon=0.5,
+        has_particles=True,
+        at_zero="search",
+    ),
+    "model": Sampler(
+        "trained model at T = {T:g}",
+        _samples,
+        rival="myopic",
+        reads="trained",
+        long_horizon=0.5,
+        at_zero="model_greedy",
+    ),
+    "model_greedy": Sampler(
+        "trained model at T = {T:g}, greedy",
+        _samples,
+        rival="greedy",
+        reads="trained",
+        long_horizon=0.5,
+        is_deterministic=True,
+    ),
+    "model_particles": Sampler(
+        "{K} particles at T = {T:g}, steered by the trained model",
+        _particles,
+        pick="draw",
+        rival="particles",
+        reads="both",
+        long_horizon=0.5,
+        has_particles=True,
+        at_zero="search",
+    ),
+}

@@ -1,0 +1,1 @@
+../../lhts_hf/lm/particles_summary.py
