@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 from ..answers.reading import read_answers
 from ..lm.sampling_params import SamplingParams
 
+_TIE = 1e-4  # shares of a vote that are this close differ only by rounding
+
 
 class Prompt(NamedTuple):
     """What a model is given to continue."""
@@ -62,11 +64,18 @@ def _likelihood(reply: Reply) -> float:
 
 
 def winner_of_vote(pool: Sequence[Reply], answers: Sequence[str | None]) -> int:
-    """The place of the reply whose answer has the most weight. None abstains, and the likelier reply wins a tie."""
+    """The place of the likeliest reply among those whose answer has the most weight. None abstains."""
     totals: dict[str | None, float] = defaultdict(float)
     for reply, answer in zip(pool, answers, strict=True):
         totals[answer] += 0 if answer is None else reply.weight
-    return max(range(len(pool)), key=lambda i: (round(totals[answers[i]], 9), pool[i].weight, _likelihood(pool[i])))
+    leading = [place for place, answer in enumerate(answers) if totals[answer] >= max(totals.values()) * (1 - _TIE)]
+    return max(leading, key=lambda place: _likelihood(pool[place]))
+
+
+def _draw(pool: Sequence[Reply], uniform: float) -> int:
+    """A place by weight. Particles often weigh the same, so the order is that of their tokens, which cannot round."""
+    places = sorted(range(len(pool)), key=lambda place: pool[place].tokens)
+    return places[sum(total <= uniform for total in accumulate(pool[place].weight for place in places[:-1]))]
 
 
 def choose_reply(pool: list[Reply], params: SamplingParams, prompt: Prompt, uniform: float) -> Reply:
@@ -77,7 +86,7 @@ def choose_reply(pool: list[Reply], params: SamplingParams, prompt: Prompt, unif
         case "likeliest":
             place = max(range(len(pool)), key=lambda i: _likelihood(pool[i]))
         case "draw":
-            place = sum(total <= uniform for total in accumulate(reply.weight for reply in pool[:-1]))
+            place = _draw(pool, uniform)
         case "vote":
             finals = [reply.final for reply in pool]
             answers = read_answers(finals, params.marker, params.answer_pattern, prompt.choices)

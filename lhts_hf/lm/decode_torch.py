@@ -62,6 +62,14 @@ class _Lane:
             self.decoder.advance(self.parents, self.tokens)
         return self.decoder.hidden
 
+    def distinct(self) -> tuple[Tensor, Tensor]:
+        """One of each different sequence, and which of those each sequence is. Samples of a vote are often equal."""
+        each = torch.arange(len(self.temperatures))
+        if not isinstance(self.decoder, TreeDecoder):
+            return each, each
+        ends, which = torch.tensor([path.slots[-1] for path in self.decoder.paths]).unique(return_inverse=True)
+        return (each, each) if len(ends) == len(each) else (torch.empty_like(ends).scatter_(0, which, each), which)
+
 
 def _suits_a_tree(policy: Policy, start: Start) -> bool:
     """On a CPU, many different prompts with one row each are quicker as a padded batch: they share too little."""
@@ -131,8 +139,8 @@ class TorchPredictor:
         sequences["both"] = sequences["base"] + sequences["trained"]
         batches: list[_Lane] = []
         for table, (policy, prompts) in enumerate(sequences[start.reads]):
-            wants_tree = _suits_a_tree(policy, start)
-            trees = [lane for lane in self._lanes if isinstance(lane.decoder, TreeDecoder)]
+            trees = [lane for lane in self._lanes if isinstance(lane.decoder, TreeDecoder) and lane.policy is policy]
+            wants_tree = bool(trees) or _suits_a_tree(policy, start)
             lane = next((lane for lane in (trees if wants_tree else batches) if lane.policy is policy), None)
             if lane is None:
                 decoder = TreeDecoder(self.spare_tokens) if wants_tree else None
@@ -161,10 +169,12 @@ class TorchPredictor:
             network = lane.policy.network
             with evaluation_mode(network) if network.training else nullcontext():
                 hidden = lane.run(self._quickest(lane, may_merge))
-            places = torch.where(lane.places == _NONE, places, lane.places + sum(map(len, states)))
+            distinct, which = lane.distinct()
+            hidden = _rows_of(hidden, distinct)
+            places = torch.where(lane.places == _NONE, places, which[lane.places] + sum(map(len, states)))
             head = self.p.head if self._p_is_q_at_one else lane.policy.head
             states.append(hidden)
-            tables.append(lane.policy.normalize(head(hidden), lane.temperatures))
+            tables.append(lane.policy.normalize(head(hidden), lane.temperatures[distinct]))
 
         table = tables[0] if len(tables) == 1 else torch.cat([part.to(tables[0].device) for part in tables])
         log_p = _rows_of(table, places[0])
