@@ -32,9 +32,10 @@ def read_questions(
     needs_answers: bool = False,
     **reading: Any,
 ) -> tuple[Prompter, list[Question]]:
-    """The first `limit` questions that are not worked examples, and their `Prompter`.
+    """The first `limit` questions, after any that become worked examples, and their `Prompter`.
 
-    With `needs_answers`, a blank question or answer is an error, and answers to multiple choice become letters.
+    With `needs_answers`, a blank question or answer is an error, answers to multiple choice become letters, and a
+    question that is also a worked example is left out.
     `reading` has the `split`, `config_name`, `text_column` and `streaming` of `load_rows`.
     """
     options = options or PromptOptions()
@@ -54,14 +55,15 @@ def read_questions(
     elif examples:
         examples = _lettered_like(examples, read)
     prompter = Prompter(options, examples)
-    questions = [question for question in read if not prompter.shows(question)]
+    questions = [question for question in read if not (needs_answers and prompter.shows(question))]
     if dropped := len(read) - len(questions):
         logger.warning("%d questions are left out, because they are among the worked examples.", dropped)
     if not questions:
         raise ValueError(f"{_name(source)} has no questions to ask.")
     for question in questions:  # so that a faulty template is found before any model is loaded
         prompter.row(question)
-    prompter.stop_strings()
+    if needs_answers:
+        prompter.stop_strings()
     return prompter, questions
 
 

@@ -4,19 +4,24 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from ..data.chats import Message
 from ..data.columns import Row
+from ..data.prompting import Prompter, PromptOptions
+from ..data.question_files import Questions, read_questions
+from ..data.questions import Question
 from ..data.rows import is_chat
 from ..data.tokenizing import RowTokenizer
 from ..lm.generate_options import particles_remark, training_remark
 from ..lm.load_base import ModelOrName
+from ..lm.particles_length import CALIBRATION_SAMPLES
 from ..lm.sampling_params import SamplingParams
 from .backend import Backend
 from .engine import Engine, Update, check_prompts
+from .journal import digest
 from .replies import Prompt, Reply, numbered
 from .torch_backend import TorchBackend
 
@@ -47,6 +52,7 @@ class LLM:
         self.backend = model if isinstance(model, Backend) else TorchBackend.of(model, tokenizer, dtype)
         self.tokenizer = self.backend.tokenizer
         self.batch_size = batch_size
+        self._neutral_costs: dict[tuple[str, float], float] = {}
         self._rows = RowTokenizer(
             self.tokenizer,
             self.backend.start_token_id,
@@ -57,27 +63,38 @@ class LLM:
             empty_prompt=self.backend.empty_prompt,
         )
 
-    def generate(self, prompts: str | Iterable[str], params: Params = None) -> list[Reply]:
-        """Continue each plain text."""
-        texts = [prompts] if isinstance(prompts, str) else prompts
-        return self._answer([{"prompt": text} for text in texts], params)
+    def generate(self, prompts: Questions, params: Params = None, **prompt_options: Any) -> list[Reply]:
+        """Continue each plain text.
 
-    def chat(self, prompts: str | Iterable[str | list[Message]], params: Params = None) -> list[Reply]:
-        """Reply to each text as a user's message, or to each list of messages."""
-        given = [prompts] if isinstance(prompts, str) else prompts
-        chats = [[{"role": "user", "content": chat}] if isinstance(chat, str) else chat for chat in given]
-        return self._answer([{"messages": chat} for chat in chats], params)
+        Args:
+            prompts: a text; a list of texts, or of rows as dicts; a `Dataset`; or the `pathlib.Path` of a file.
+            prompt_options: the commands' prompt flags, such as `system_prompt`, `template` and `examples`.
+        """
+        return self._answer(prompts, params, prompt_options)
 
-    def _answer(self, rows: list[Row], params: Params) -> list[Reply]:
-        for remark in dict.fromkeys(filter(None, map(self.remark, _for_each(params, len(rows))))):
+    def chat(self, prompts: Questions, params: Params = None, **prompt_options: Any) -> list[Reply]:
+        """Reply to each text or row as a user's message, or to each list of messages. See `generate`."""
+        return self._answer(prompts, params, {**prompt_options, "chat": True})
+
+    def _answer(self, source: Questions, params: Params, prompt_options: dict[str, Any]) -> list[Reply]:
+        if isinstance(source, list | tuple) and not source:
+            return []
+        options = PromptOptions(**prompt_options)
+        prompter, questions = read_questions([source] if isinstance(source, str) else source, options)
+        own = [for_question(*pair, prompter) for pair in zip(_for_each(params, len(questions)), questions, strict=True)]
+        for remark in dict.fromkeys(filter(None, map(self.remark, dict.fromkeys(own)))):
             warnings.warn(remark, stacklevel=3)
-        return self.sample([self.tokenize(row, f"Prompt {number}") for number, row in enumerate(rows, 1)], params)
+        return self.sample(self.ask(prompter, questions), own)
 
     # The rest is the package's own interface, and not the public one.
 
     def tokenize(self, row: Row, where: str = "The prompt") -> Prompt:
         """The whole prompt of a row of data: a text, a prompt, messages or `input_ids`."""
         return Prompt(next(self._rows(row, where))["input_ids"], is_chat=is_chat(row), where=where)
+
+    def ask(self, prompter: Prompter, questions: Iterable[Question]) -> list[Prompt]:
+        """The prompt of each question, with its choices for a vote, and with equal prompts told apart."""
+        return numbered([self.tokenize(prompter.row(q), q.where)._replace(choices=q.choices) for q in questions])
 
     def resolve(self, params: SamplingParams | None) -> SamplingParams:
         """`params` with the sampler named, and this model's defaults filled in."""
@@ -97,7 +114,13 @@ class LLM:
         return Engine(self.backend, spare_tokens)
 
     def updates(
-        self, prompts: Sequence[Prompt], params: Params = None, *, streams: bool = False, engine: Engine | None = None
+        self,
+        prompts: Sequence[Prompt],
+        params: Params = None,
+        *,
+        streams: bool = False,
+        engine: Engine | None = None,
+        calibration: Sequence[Prompt] = (),
     ) -> Iterator[tuple[int, Update]]:
         """Each update as it comes, with the place of its prompt. All prompts are checked before any is run."""
         engine = engine or self.engine()
@@ -110,8 +133,7 @@ class LLM:
 
         for given, indices in groups.items():
             own = self.resolve(given)
-            tokens = [prompts[index].tokens for index in indices]
-            cost = self.backend.length_cost(tokens, own.long_horizon_temperature or 1.0, own.length_policy)
+            cost = self._length_cost(calibration or prompts, own)
             indices.sort(key=lambda index: -len(prompts[index].tokens))  # a lack of memory then shows at once
             size = max(1, self.batch_size // own.branches)
             for batch in (indices[begin : begin + size] for begin in range(0, len(indices), size)):
@@ -122,6 +144,17 @@ class LLM:
                             raise update.error
                         yield batch[update.index], update
 
+    def _length_cost(self, prompts: Sequence[Prompt], params: SamplingParams) -> float | None:
+        """`Backend.length_cost`, which is kept for the next batches of a run, since calibrating it is slow."""
+        tokens = [prompt.tokens for prompt in prompts[:CALIBRATION_SAMPLES]]
+        temperature = params.long_horizon_temperature or 1.0
+        if params.length_policy != "neutral" or self.backend.is_trained:
+            return self.backend.length_cost(tokens, temperature, params.length_policy)
+        key = (digest(tokens), temperature)
+        if key not in self._neutral_costs:
+            self._neutral_costs[key] = self.backend.neutral_cost(tokens, temperature)
+        return self._neutral_costs[key]
+
     def sample(
         self,
         prompts: Sequence[Prompt],
@@ -129,6 +162,7 @@ class LLM:
         *,
         scores: bool = True,
         engine: Engine | None = None,
+        calibration: Sequence[Prompt] = (),
         on_reply: Callable[[], object] = lambda: None,
     ) -> list[Reply]:
         """A reply to each prompt.
@@ -136,9 +170,10 @@ class LLM:
         Args:
             scores: give the trained model's replies their `log_p`, which takes one more pass, of the base model.
             engine: an idle one, whose cache may hold these prompts already.
+            calibration: all prompts of a run that is made in several calls, so that they share one length cost.
         """
         found: dict[int, Reply] = {}
-        for index, update in self.updates(prompts, params, engine=engine):
+        for index, update in self.updates(prompts, params, engine=engine, calibration=calibration):
             if update.reply is not None:
                 found[index] = update.reply
                 on_reply()
@@ -148,6 +183,12 @@ class LLM:
                 reply = found[index]
                 found[index] = replace(reply, log_p=log_p, pool=[replace(reply.pool[0], log_p=log_p)])
         return [found[index] for index in range(len(prompts))]
+
+
+def for_question(params: SamplingParams, question: Question, prompter: Prompter) -> SamplingParams:
+    """`params` with the question's own T, if it has one, and with the prompt's stop strings, if `params` have none."""
+    temperature = question.temperature or params.long_horizon_temperature
+    return replace(params, long_horizon_temperature=temperature, stop=params.stop or prompter.stop_strings())
 
 
 def _for_each(params: Params, count: int) -> Sequence[SamplingParams]:

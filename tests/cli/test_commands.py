@@ -9,11 +9,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import tiny
-import torch
 from torch.testing import assert_close
 
-from lhts_hf import LHTSForCausalLM
+from lhts_hf import LLM, LHTSForCausalLM, SamplingParams
 from lhts_hf.cli.main import main
 from lhts_hf.cli.terminal import printable
 
@@ -73,11 +71,8 @@ def test_train_then_generate(lhts):
     assert (model.config.adapter["r"], model.config.trained_temperatures) == (8, [0.6, 0.9])
     assert "elbo_gain" in Path("out/checkpoint-2/trainer_state.json").read_text()
     printed = lhts("generate --model out --prompt abc --long_horizon_temperature 0.6 --temperature 0.9 --seed 3")
-    tokenizer = tiny.tokenizer()
-    torch.manual_seed(3)
-    both = {"long_horizon_temperature": 0.6, "temperature": 0.9}
-    ids = model.generate(torch.tensor([tokenizer("abc").input_ids]), max_new_tokens=40, **both)
-    text = printable(tokenizer.decode(ids[0], skip_special_tokens=True))
+    params = SamplingParams(long_horizon_temperature=0.6, temperature=0.9, seed=3, max_new_tokens=40)
+    text = printable("abc" + LLM("out").generate("abc", params)[0].text)
     assert printed == f"[long horizon T=0.6, myopic T=0.9]\n{text}\n\n"
     assert "already holds checkpoint-2" in lhts(f"train --model base --output_dir out {QUICK}", fails=True)
     lhts(f"train --model base --output_dir out --temperatures 0.6 0.9 {QUICK} --max_steps 3 --resume_from_checkpoint")
@@ -98,7 +93,8 @@ def test_particles_on_a_stock_model_with_chat_prompts_from_a_file(lhts):
     Path("prompts.txt").write_text("one\ntwo\nsix\n")
     options = "--long_horizon_temperature 0.5 --num_particles 3 --max_new_tokens 4 --num_return_sequences 2"
     printed = lhts(f"generate --model base --prompts prompts.txt --chat --batch_size 2 {options}")
-    assert re.findall(r"3 particles\]\n    u:(\w+)", printed) == ["one", "one", "two", "two", "six", "six"]
+    assert printed.count("[long horizon T=0.5, 3 particles]") == 6
+    assert "u:" not in printed
 
 
 def test_a_messy_file_and_a_config_train_the_same_weights_as_clean_flags(lhts):
@@ -123,7 +119,7 @@ def test_a_messy_file_and_a_config_train_the_same_weights_as_clean_flags(lhts):
         ("train --model base --dataset empty.txt", "no rows"),
         ("generate --long_horizon_temperature -1", "above 0"),
         ("generate --model base --max_new_tokens 48", "holds 48"),
-        ("generate --model base --num_particles 2 --temperature 0", "temperature=0"),
+        ("generate --model base --sampler beams", "must be one of greedy"),
         ("evaluate --model base --num_prompts 1", "num_prompts"),
         ("evaluate --model base .", "holds no model"),
         ("evaluate --results typo.yaml", "not valid JSON"),

@@ -9,9 +9,11 @@ import pytest
 import tiny
 import torch
 
-from lhts_hf.cli import generate
+from lhts_hf import LLM, SamplingParams
 from lhts_hf.cli.main import main
 from lhts_hf.cli.reply_files import write_rows
+from lhts_hf.cli.terminal import printable
+from lhts_hf.lm.sampling_params import SAMPLERS
 
 COMMAND = "generate --model base --dataset in.csv --max_new_tokens 6 --batch_size 2"
 QUESTIONS = ["ab", "a b c d", "x", "hello", "abc"]
@@ -48,15 +50,15 @@ def test_rows_keep_their_columns_and_order_and_get_the_stock_models_reply_and_lo
 def test_a_stopped_run_resumes_to_what_its_seed_gives(monkeypatch):
     command = f"{COMMAND} --long_horizon_temperature 0.5 0.8 --num_particles 2 --num_return_sequences 2 --chat".split()
     calls = []
-    real = generate._generate
+    real = LLM.sample
 
-    def interrupted(*given):
+    def interrupted(*given, **named):
         calls.append(given)
         if len(calls) == 4:
             raise KeyboardInterrupt
-        return real(*given)
+        return real(*given, **named)
 
-    monkeypatch.setattr(generate, "_generate", interrupted)
+    monkeypatch.setattr(LLM, "sample", interrupted)
     with pytest.raises(SystemExit):
         main([*command, "--output", "a.csv"])
     assert not Path("a.csv").exists()
@@ -80,7 +82,7 @@ def test_prompts_from_flags_and_plain_text_get_a_column():
 
 def test_version_1_progress_resumes_with_no_generation(monkeypatch):
     shutil.copy(Path(__file__).parents[1] / "fixtures/task_v1/replies.progress.jsonl", ".")
-    monkeypatch.setattr(generate, "_generate", None)
+    monkeypatch.setattr(LLM, "sample", None)
     main(["generate", "--model", "base", "--prompt", "ab", "--output", "replies.jsonl"])
     assert [(row["reply"], row["log_p"], row["seed"]) for row in read("replies.jsonl")] == [(" c", -2.5, 7)]
 
@@ -105,3 +107,56 @@ def test_no_file_is_replaced_unasked(capsys, flags, message):
         main(f"{COMMAND} --output {flags}".split())
     assert message in capsys.readouterr().err
     assert Path("old.csv").read_text() == "kept"
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_every_sampler_gives_the_replies_of_llm(sampler, capsys):
+    tiny.learned().save_pretrained("learned")
+    tiny.tokenizer().save_pretrained("learned")
+    Path("shown.csv").write_text("question,answer\nb,7\n")
+    flags = f"--model learned --sampler {sampler} --num_particles 3 --seed 4 --num_return_sequences 2 --chat"
+    command = f"{COMMAND} {flags} --examples shown.csv --system_prompt s --marker text --stop ."
+    main(f"{command} --output out.jsonl".split())
+    params = SamplingParams(sampler=sampler, num_particles=3, seed=4, max_new_tokens=6, marker="text", stop=".")
+    rows = [{"question": question} for question in QUESTIONS for _ in range(2)]
+    replies = LLM("learned").chat(rows, params, examples="shown.csv", system_prompt="s")
+    assert [(row["lhts_reply"], row["sampler"]) for row in read("out.jsonl")] == [(r.text, sampler) for r in replies]
+    assert [row["log_p"] for row in read("out.jsonl")] == pytest.approx([reply.log_p for reply in replies], abs=1e-3)
+    capsys.readouterr()
+    main(command.split())
+    label = LLM("learned").resolve(params).label
+    assert capsys.readouterr().out == "".join(f"[{label}]\n{printable(reply.text)}\n\n" for reply in replies)
+
+
+def test_batches_share_the_neutral_length_cost_of_the_whole_run():
+    flags = "--long_horizon_temperature 0.4 --num_particles 4 --length_policy neutral --seed 1 --batch_size 1"
+    main(f"{COMMAND} {flags} --output out.jsonl".split())
+    params = SamplingParams(
+        long_horizon_temperature=0.4, num_particles=4, length_policy="neutral", seed=1, max_new_tokens=6
+    )
+    llm = LLM("base")
+    assert [row["lhts_reply"] for row in read("out.jsonl")] == [reply.text for reply in llm.generate(QUESTIONS, params)]
+    prompts = [llm.tokenize({"prompt": text}) for text in QUESTIONS]
+    whole, part = llm.sample(prompts, params)[-1], llm.sample(prompts[-1:], params, calibration=prompts)[0]
+    assert [member.weight for member in part.pool] == pytest.approx([member.weight for member in whole.pool], abs=1e-4)
+
+
+def test_a_row_is_answered_at_its_own_temperature_even_with_a_blank_answer():
+    Path("in.csv").write_text("question,answer,long_horizon_temperature\nab,,0.3\nab,1,2\nab,,\n")
+    main(f"{COMMAND} --num_particles 2 --seed 0 --output out.jsonl".split())
+    each = [SamplingParams(long_horizon_temperature=T, num_particles=2, seed=0, max_new_tokens=6) for T in (0.3, 2, 1)]
+    expected = [reply.text for reply in LLM("base").generate(["ab"] * 3, each)]
+    assert [row["reply"] for row in read("out.jsonl")] == expected
+    assert [row["lhts_long_horizon_temperature"] for row in read("out.jsonl")] == [0.3, 2, 1]
+    assert [reply.text for reply in LLM("base").generate(Path("in.csv"), each[-1])] == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--max_new_tokens 42", "in.csv, line 3 has 8 tokens"), ("--num_return_sequences 1000000000", "10,000")],
+)
+def test_what_is_past_a_limit_is_named_before_any_reply(capsys, monkeypatch, flags, message):
+    monkeypatch.setattr(LLM, "sample", None)
+    with pytest.raises(SystemExit):
+        main(f"{COMMAND} --output out.jsonl {flags}".split())
+    assert message in capsys.readouterr().err
