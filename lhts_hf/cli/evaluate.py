@@ -55,31 +55,29 @@ def _card_folders(names: list[str]) -> list[str]:
     return folders
 
 
-def _prompt_rows(options: EvaluateOptions, count: int) -> list[tuple[str, Row]]:
-    """The first rows of --prompts as training reads them, each with its place in the source."""
+def _prompt_rows(options: EvaluateOptions, count: int) -> tuple[list[tuple[str, Row]], list[str]]:
+    """The first rows of --prompts as training reads them, each with its place in the source, and the stop strings."""
     from ..data.fields import iter_located_rows
     from ..data.question_files import read_prompter
 
-    if options.stop:
-        raise ValueError("This measure is over whole outputs, which --stop would cut. Lower --max_new_tokens instead.")
     if not options.prompts:
         if options.shapes_prompts:
             raise ValueError("--chat needs --prompts, and so do the other flags that shape a prompt.")
-        return []
+        return [], options.stop or []
     reading = options.reader_options()
     prompter = read_prompter(options.prompts, options, **reading)
     rows = list(islice(iter_located_rows(options.prompts, prompter=prompter, **reading), count))
     if not rows:
         raise ValueError(f"{options.prompts}: there are no rows with data.")
-    return rows
+    return rows, prompter.stop_strings()
 
 
 def _measure(options: EvaluateOptions, settings: EvaluationOptions, output: Path) -> Json:
     import torch
 
     from ..evaluation.comparison import Comparison
+    from ..evaluation.elbo import prompts_from_model
     from ..evaluation.results import new_results, save_results
-    from ..evaluation.sampling import prompts_from_model
     from ..inference.prompts import whole_prompts
     from ..lm.load_checkpoints import read_config
     from .machine import load_for_inference
@@ -88,9 +86,11 @@ def _measure(options: EvaluateOptions, settings: EvaluationOptions, output: Path
     for name in names:  # a mistyped last model should not cost the time of the first
         if not read_config(name):
             raise ValueError(f"{name} holds no model: it has no config.json.")
-    rows = _prompt_rows(options, settings.num_prompts)
+    rows, stop = _prompt_rows(options, settings.num_prompts)
     source = Path(options.prompts).name if options.prompts else None
-    results = new_results({**asdict(settings), "prompts": source, "bf16": options.bf16})
+    shape = {"chat": options.chat, "system_prompt": options.system_prompt, "template": options.template, "stop": stop}
+    shape |= {"examples": options.examples and Path(options.examples).name, "num_examples": options.num_examples}
+    results = new_results({**asdict(settings), "prompts": source, **shape, "bf16": options.bf16})
     sizes = (settings.num_prompts, settings.prompt_length, settings.max_new_tokens)
     for name in names:
         model, tokenizer = load_for_inference(name, options.dtype)
@@ -100,7 +100,7 @@ def _measure(options: EvaluateOptions, settings: EvaluationOptions, output: Path
                 prompts = whole_prompts(model, tokenizer, rows, settings.max_new_tokens, settings.prompt_length)
             else:
                 prompts = prompts_from_model(model, *sizes, settings.seed)
-            results["models"].append({"name": name, **Comparison(model, tokenizer, prompts, settings).run(name)})
+            results["models"].append(Comparison(model, tokenizer, prompts, settings, stop).run(name))
         save_results(results, output)  # after each model, so that a later failure loses nothing
     return results
 
@@ -124,7 +124,7 @@ def run(argv: list[str]) -> None:
     from ..evaluation.results import load_results
 
     output = Path(options.output)
-    with holding_output(output, options.overwrite, bool(options.results), [options.prompts]):
+    with holding_output(output, options.overwrite, bool(options.results), [options.prompts, options.examples]):
         results = load_results(Path(options.results)) if options.results else None
         names = [model["name"] for model in results["models"]] if results else options.model or []
         folders = _card_folders(names) if options.write_card else []

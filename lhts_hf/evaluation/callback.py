@@ -6,13 +6,15 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..data.preparing import as_dataset
+from ..data.prompting import Prompter, PromptOptions
+from ..data.question_files import read_questions
 from ..data.tokenizing import Row
 from ..inference.prompts import prompts_from_rows
+from ..lm.sampling_params import SamplingParams
 from ..options import check_whole, one_temperature
 from ..training.trainer import LHTSTrainer
+from .elbo import ElboSampler, Samples, prompts_from_model
 from .intervals import by_prompt, mean
-from .samples import Sampler, Samples
-from .sampling import Engine, prompts_from_model
 
 PROMPT_LENGTH = 11
 
@@ -27,6 +29,7 @@ class TemperedELBOCallback(TrainerCallback):
         trainer: the `LHTSTrainer` to log to. Add the callback with `trainer.add_callback`.
         prompts: texts, or rows as in training. By default they are sampled from the base model.
         every_steps: how often to measure. The last step is measured too.
+        prompt_options: the commands' prompt flags, such as `chat`, `system_prompt`, `examples` and `stop`.
     """
 
     def __init__(
@@ -39,6 +42,7 @@ class TemperedELBOCallback(TrainerCallback):
         num_prompts: int = 128,
         samples_per_prompt: int = 1,
         max_new_tokens: int = 16,
+        **prompt_options: Any,
     ) -> None:
         self.temperature = one_temperature("long_horizon_temperature", long_horizon_temperature)
         counts = {
@@ -54,18 +58,23 @@ class TemperedELBOCallback(TrainerCallback):
         self.every_steps = every_steps
         self.samples_per_prompt = samples_per_prompt
         model = trainer.model
+        tokenizer = trainer.plan.tokenize.tokenizer
+        prompter = Prompter(PromptOptions(**prompt_options))
+        if prompter.options.shapes_prompts:
+            if prompts is None:
+                raise ValueError("The keywords that shape a prompt need `prompts`.")
+            prompter, questions = read_questions(prompts, prompter.options, limit=num_prompts)
+            prompts = [prompter.row(question) for question in questions]
         if prompts is None:
             ids = prompts_from_model(model, num_prompts, PROMPT_LENGTH, max_new_tokens, trainer.args.seed)
         else:
             if isinstance(prompts, list):
                 prompts = [{"prompt": row} if isinstance(row, str) else row for row in prompts]
-            ids = prompts_from_rows(
-                model, trainer.plan.tokenize.tokenizer, as_dataset(prompts), num_prompts, PROMPT_LENGTH, max_new_tokens
-            )
+            ids = prompts_from_rows(model, tokenizer, as_dataset(prompts), num_prompts, PROMPT_LENGTH, max_new_tokens)
         if len(ids) < 2:
             raise ValueError("A standard error needs at least 2 prompts. Give more.")
         self.prompts = ids
-        self.engine = Engine(model, max_new_tokens, model.end_token_ids)
+        self.sampler = ElboSampler(model, tokenizer, max_new_tokens, stop=prompter.stop_strings())
         self.baseline: Samples | None = None
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
@@ -73,11 +82,11 @@ class TemperedELBOCallback(TrainerCallback):
             return
         with self.trainer.accelerator.autocast():
             if self.baseline is None:
-                self.baseline = self.engine.sample(
-                    self.prompts, Sampler(None, self.temperature), self.samples_per_prompt
-                )
-            samples = self.engine.sample(self.prompts, Sampler(self.temperature), self.samples_per_prompt)
-        target = (self.temperature, self.engine.elbo_length_cost(self.prompts, self.temperature))
+                myopic = SamplingParams(sampler="myopic", temperature=self.temperature)
+                self.baseline = self.sampler.sample(self.prompts, myopic, self.samples_per_prompt)
+            own = SamplingParams(long_horizon_temperature=self.temperature)
+            samples = self.sampler.sample(self.prompts, own, self.samples_per_prompt)
+        target = (self.temperature, self.sampler.length_cost(self.prompts, self.temperature))
         gain = mean(by_prompt(samples.elbo(*target) - self.baseline.elbo(*target), len(self.prompts)))
         if gain is not None:
             errors = {
@@ -87,7 +96,7 @@ class TemperedELBOCallback(TrainerCallback):
             should_log = control.should_log  # logging clears it, and the step's own log is still to come
             self.trainer.log({"elbo_gain": gain["value"], **errors})
             control.should_log = should_log
-            sizes = {"num_prompts": len(self.prompts), "max_new_tokens": self.engine.max_new_tokens}
+            sizes = {"num_prompts": len(self.prompts), "max_new_tokens": self.sampler.max_new_tokens}
             watched = {"long_horizon_temperature": self.temperature, "gain": gain, **sizes}
-            config = self.engine.model.config
+            config = self.sampler.backend.model.config
             config.card = {**(config.card or {}), "watched": watched}

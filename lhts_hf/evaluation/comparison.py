@@ -1,107 +1,132 @@
 """One model against its myopic baselines. docs/evaluation.md describes the result."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
+from ..lm.sampling_params import SamplingParams
 from ..model import LHTSForCausalLM
+from .elbo import ElboSampler, Samples
 from .intervals import by_prompt, jackknife, mean
 from .options import EvaluationOptions
-from .samples import ParticleSampler, Sampler, Samples
-from .sampling import Engine
+from .results import ModelResult, SamplerResult, TargetResult, TextFigures
 from .summaries import excess_repetition, text_figures
 
 _SHOWN_PROMPTS = 6
 
 
+def _myopic(temperature: float = 1.0, top_p: float = 1.0) -> SamplingParams:
+    return SamplingParams(sampler="myopic", temperature=temperature, top_p=top_p)
+
+
+def _own(temperature: float, myopic_temperature: float = 1.0) -> SamplingParams:
+    """The model's own sampler. On an untrained model it resolves to a myopic one."""
+    return SamplingParams(long_horizon_temperature=temperature, temperature=myopic_temperature)
+
+
 class Comparison:
+    """Draws from a model, from myopic temperature and from particles on the same prompts, and compares them."""
+
     def __init__(
         self,
         model: LHTSForCausalLM,
         tokenizer: PreTrainedTokenizerBase | None,
         prompts: list[list[int]],
         options: EvaluationOptions,
+        stop: Sequence[str] = (),
     ) -> None:
         if len(prompts) < 2:
             raise ValueError("An interval needs at least 2 prompts. Give more.")
         self.config = model.config
-        self.tokenizer = tokenizer
         self.prompts = prompts
         self.options = options
-        ends = [] if options.ignore_eos else model.end_token_ids
-        self.engine = Engine(model, options.max_new_tokens, ends, options.batch_size, options.seed)
-        self.samples: dict[Sampler, Samples] = {}
+        self.sampler = ElboSampler(
+            model,
+            tokenizer,
+            options.max_new_tokens,
+            stop=stop,
+            ignore_eos=options.ignore_eos,
+            batch_size=options.batch_size,
+            seed=options.seed,
+        )
+        self._drawn: dict[SamplingParams, Samples] = {}
 
-    def _own_sampler(self, temperature: float, myopic_temperature: float = 1.0) -> Sampler:
-        """The model's sampler. Untrained, that is p at a myopic temperature, which need not be drawn twice."""
-        if self.config.kind == "untrained" and self.config.myopic_skip:
-            return Sampler(None, round(temperature * myopic_temperature, 6))
-        return Sampler(temperature, myopic_temperature)
-
-    def run(self, description: str = "Evaluating") -> dict[str, Any]:
+    def run(self, name: str = "The model") -> ModelResult:
         options = self.options
+        resolve = self.sampler.resolve
         targets = options.temperatures or []
         sweep = sorted({*(options.myopic_temperatures or []), *targets})
         top_p = [value for value in options.top_p or [] if value < 1]
         grid = [(T, t) for T in targets for t in sorted({*(options.heat_map_temperatures or []), 1.0})]
-        copies = dict.fromkeys([*(Sampler(top_p=p) for p in top_p), *(self._own_sampler(*cell) for cell in grid)], 1)
-        for sampler in (*(Sampler(None, t) for t in sweep), *map(self._own_sampler, targets)):
-            copies[sampler] = options.samples_per_prompt
+        plotted = [*(_myopic(top_p=p) for p in top_p), *(_own(T, t) for T, t in grid)]
+        compared = [*map(_myopic, sweep), *map(_own, targets)]
+        copies = dict.fromkeys(map(resolve, plotted), 1)  # settings that resolve alike are drawn once
+        copies |= dict.fromkeys(map(resolve, compared), options.samples_per_prompt)
         particles = (options.bound_particles + (options.num_particles or 0)) * len(targets)
-        with tqdm(total=len(self.prompts) * (sum(copies.values()) + particles), desc=description, unit="output") as bar:
-            self.engine.on_progress = bar.update
-            self.samples = {sampler: self.engine.sample(self.prompts, sampler, n) for sampler, n in copies.items()}
+        with tqdm(total=len(self.prompts) * (sum(copies.values()) + particles), desc=name, unit="output") as bar:
+            self.sampler.on_progress = bar.update
+            self._drawn = {params: self.sampler.sample(self.prompts, params, n) for params, n in copies.items()}
             temperatures = [self._at(value, sweep) for value in targets]
-
-        def point(sampler: Sampler, **setting: float) -> dict[str, object]:
-            return {**setting, **text_figures(self.samples[sampler], len(self.prompts))}
-
-        return {
-            "trained_temperatures": self.config.trained_temperatures,
-            "horizon": self.config.horizon,
-            "length_policy": "exact" if self.config.length_policy == "exact" else "neutral",
-            "num_prompts": len(self.prompts),
-            "prompts": self._texts(prompt[len(self.config.start_tokens) :] for prompt in self.prompts[:_SHOWN_PROMPTS]),
-            "temperatures": temperatures,
-            "myopic_sweep": [point(Sampler(None, t), myopic_temperature=t) for t in sweep],
-            "top_p_sweep": [point(Sampler(top_p=p), top_p=p) for p in top_p],
-            "heat_map": [
-                point(self._own_sampler(T, t), long_horizon_temperature=T, myopic_temperature=t) for T, t in grid
+        return ModelResult(
+            name=name,
+            trained_temperatures=self.config.trained_temperatures,
+            horizon=self.config.horizon,
+            length_policy=self.sampler.length_policy,
+            num_prompts=len(self.prompts),
+            prompts=self._texts(prompt[len(self.config.start_tokens) :] for prompt in self.prompts[:_SHOWN_PROMPTS]),
+            temperatures=temperatures,
+            myopic_sweep=[{"myopic_temperature": t, **self._figures(_myopic(t))} for t in sweep],
+            top_p_sweep=[{"top_p": p, **self._figures(_myopic(top_p=p))} for p in top_p],
+            heat_map=[
+                {"long_horizon_temperature": T, "myopic_temperature": t, **self._figures(_own(T, t))} for T, t in grid
             ],
-        }
+        )
+
+    def _samples(self, params: SamplingParams) -> Samples:
+        return self._drawn[self.sampler.resolve(params)]
+
+    def _figures(self, params: SamplingParams) -> TextFigures:
+        return text_figures(self._samples(params), len(self.prompts))
 
     def _texts(self, rows: Iterable[list[int]]) -> list[str]:
-        return [str(self.tokenizer.decode(row)) if self.tokenizer else " ".join(map(str, row)) for row in rows]
+        return [str(self.sampler.backend.tokenizer.decode(row)) for row in rows]
 
-    def _at(self, temperature: float, sweep: list[float]) -> dict[str, object]:
+    def _particles(self, sampler: str | None, size: int, temperature: float, cost: float) -> Samples:
+        """Pools on the target itself. `neutral_repeats` would change it, and log Z-hat would bound nothing."""
+        params = SamplingParams(
+            sampler=sampler,
+            long_horizon_temperature=temperature,
+            num_particles=size,
+            length_policy=self.sampler.length_policy,
+            neutral_repeats=0,
+        )
+        return self.sampler.sample_particles(self.prompts, params, cost)
+
+    def _at(self, temperature: float, sweep: list[float]) -> TargetResult:
         """Everything for one target. The baseline is picked on these same samples, which can only flatter it."""
         count = len(self.prompts)
-        cost = self.engine.elbo_length_cost(self.prompts, temperature)
+        cost = self.sampler.length_cost(self.prompts, temperature)
 
         def elbo(samples: Samples) -> np.ndarray:
             return by_prompt(samples.elbo(temperature, cost), count)
 
-        myopic = {value: self.samples[Sampler(None, value)] for value in sweep}
+        myopic = {value: self._samples(_myopic(value)) for value in sweep}
         best = max(myopic, key=lambda value: elbo(myopic[value]).mean())
-        rows = {f"myopic {best:g}": myopic[best], "model": self.samples[self._own_sampler(temperature)]}
-        for size, name in ((self.options.bound_particles, "myopic"), (self.options.num_particles, "model")):
-            if size:
-                sampler = ParticleSampler(temperature, size, cost, steered=name == "model")
-                rows[f"{name}, {size} particles"] = self.engine.sample(self.prompts, sampler)
+        rows = {f"myopic {best:g}": myopic[best], "model": self._samples(_own(temperature))}
+        if size := self.options.bound_particles:
+            rows[f"myopic, {size} particles"] = self._particles("particles", size, temperature, cost)
+        if size := self.options.num_particles or 0:
+            rows[f"model, {size} particles"] = self._particles(None, size, temperature, cost)
         baseline = elbo(myopic[best])
         bound = max(map(elbo, rows.values()), key=np.mean) if len(rows) > 2 else None
         gap = None if bound is None else mean(bound - baseline)
-        samplers = []
+        samplers: list[SamplerResult] = []
         for name, samples in rows.items():
             closed = None
             if bound is not None and gap is not None and gap["low"] > 0:  # a share of a gap near 0 means nothing
                 closed = jackknife(lambda own, low, high: (own - low) / (high - low), elbo(samples), baseline, bound)
-            excess = {
-                f"excess_repetition_{n}": excess_repetition(samples, [*myopic.values()], count, n) for n in (1, 4)
-            }
             samplers.append(
                 {
                     "name": name,
@@ -109,14 +134,15 @@ class Comparison:
                     "gain": mean(elbo(samples) - baseline),
                     "gap_closed": closed,
                     **text_figures(samples, count),
-                    **excess,
+                    "excess_repetition_1": excess_repetition(samples, [*myopic.values()], count, 1),
+                    "excess_repetition_4": excess_repetition(samples, [*myopic.values()], count, 4),
                     "samples": self._texts(samples.tokens[:: len(samples.tokens) // count][:_SHOWN_PROMPTS]),
                 }
             )
-        return {
-            "long_horizon_temperature": temperature,
-            "length_cost": cost,
-            "best_myopic_temperature": best,
-            "log_z_bound": None if bound is None else mean(bound),
-            "samplers": samplers,
-        }
+        return TargetResult(
+            long_horizon_temperature=temperature,
+            length_cost=cost,
+            best_myopic_temperature=best,
+            log_z_bound=None if bound is None else mean(bound),
+            samplers=samplers,
+        )

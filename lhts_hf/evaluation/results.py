@@ -1,13 +1,72 @@
-"""The JSON file of an evaluation."""
+"""The results of an evaluation, and their JSON file."""
 
 import json
 from pathlib import Path
+from typing import TypedDict
 
 from ..files import Json, write_text
 from ..lm.load_versions import check_version
+from .intervals import Estimate
 
 FORMAT_VERSION = 1
 _KIND = "lhts-evaluation"
+
+
+class TextFigures(TypedDict):
+    """What one sampler's outputs are like. docs/evaluation.md defines each figure, and None is undefined."""
+
+    entropy: Estimate | None
+    log_likelihood: Estimate | None
+    repetition_1: Estimate | None
+    repetition_4: Estimate | None
+    distinct_2: Estimate | None
+    length: Estimate | None
+    stopped: Estimate | None
+
+
+class SweepPoint(TextFigures, total=False):
+    """The figures of one setting in a sweep, with the settings that the sweep varies."""
+
+    long_horizon_temperature: float
+    myopic_temperature: float
+    top_p: float
+
+
+class SamplerResult(TextFigures):
+    """One sampler against one target: a row of the table."""
+
+    name: str
+    elbo: Estimate | None
+    gain: Estimate | None
+    gap_closed: Estimate | None
+    excess_repetition_1: Estimate | None
+    excess_repetition_4: Estimate | None
+    samples: list[str]
+
+
+class TargetResult(TypedDict):
+    """All samplers at one T: the best myopic one, the model, and then any with particles."""
+
+    long_horizon_temperature: float
+    length_cost: float
+    best_myopic_temperature: float
+    log_z_bound: Estimate | None
+    samplers: list[SamplerResult]
+
+
+class ModelResult(TypedDict):
+    """One entry of the file's `models`."""
+
+    name: str
+    trained_temperatures: list[float] | None
+    horizon: int | None
+    length_policy: str
+    num_prompts: int
+    prompts: list[str]
+    temperatures: list[TargetResult]
+    myopic_sweep: list[SweepPoint]
+    top_p_sweep: list[SweepPoint]
+    heat_map: list[SweepPoint]
 
 
 def new_results(settings: Json) -> Json:

@@ -57,6 +57,10 @@ class Samples:
     log_normalizers: list[float] = field(default_factory=list)
     pools: list[list[Weighted]] = field(default_factory=list)
 
+    @property
+    def stopped(self) -> list[bool]:
+        return [row[-1] in self.end_token_ids for row in self.tokens]
+
     def elbo(self, temperature: float, length_cost: float) -> np.ndarray:
         """Unbiased estimates of E[log p / T - length_cost * length - log q], or log Z-hat, which bounds it below."""
         if self.log_normalizers:

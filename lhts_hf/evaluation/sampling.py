@@ -17,13 +17,14 @@ from ..lm.decode_torch import decode
 from ..lm.decode_vocabulary import draw, pick
 from ..lm.generate_particles import check_room
 from ..lm.model_network import evaluation_mode
-from ..lm.model_prefix import Prompts, Rows, check_context, pad_left
+from ..lm.model_prefix import Prompts, Rows, pad_left
 from ..lm.particles_length import CALIBRATION_SAMPLES, choose_length_policy, neutral_costs
 from ..lm.particles_method import DistinctParticles
 from ..lm.sampling_beams import BeamSearch
 from ..lm.sampling_rules import Rules
 from ..lm.sampling_traces import Choose, IndependentRows
 from ..model import LHTSForCausalLM
+from .elbo import _gumbel_noise
 from .samples import BeamSampler, ParticleSampler, Sampler, Samples, Weighted
 
 _NOISE_STRIDE = 4099
@@ -221,25 +222,3 @@ def _follow(tokens: Tensor, forbidden: Sequence[int]) -> Choose:
         return given.masked_fill(following == NO_TOKEN, NO_TOKEN), log_probs
 
     return choose
-
-
-def _gumbel_noise(count: int, size: int, generator: torch.Generator) -> Tensor:
-    """(count, size) standard Gumbel noise, independent within each row.
-
-    With a large vocabulary the rows are windows of one vector, far apart: a whole table would cost as much as the
-    model's own pass. Two rows then share values only between unrelated tokens.
-    """
-    stride = min(size, _NOISE_STRIDE)
-    uniforms = torch.rand(size + stride * (count - 1), generator=generator, device=generator.device)
-    # log1p keeps the precision near 0, where the largest values come from. Half a step keeps it off 0.
-    return uniforms.add_(2**-25).neg_().log1p_().neg_().log_().neg_().unfold(0, size, stride)
-
-
-def prompts_from_model(model: LHTSForCausalLM, count: int, length: int, new_tokens: int, seed: int) -> list[list[int]]:
-    """The empty prompt and up to `length` tokens from p. A prompt that reaches an end token stops before it."""
-    check_context(1 + length + new_tokens, model.config.context_length, "Lower `prompt_length` or `max_new_tokens`.")
-    start = model.config.empty_prompt
-    if length == 0:
-        return [start] * count
-    samples = Engine(model, length, model.end_token_ids, seed=seed + 1).sample([start], Sampler(), count)
-    return [start + [token for token in row if token not in model.end_token_ids] for row in samples.tokens]

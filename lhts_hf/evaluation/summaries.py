@@ -5,9 +5,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from .elbo import Samples
 from .intervals import Estimate, by_prompt, from_leave_one_out, jackknife, mean, ratio
 from .metrics import ngrams, repeats
-from .samples import Samples
+from .results import TextFigures
 
 
 def distinct_interval(tokens: list[list[int]], prompts: int, n: int) -> Estimate | None:
@@ -32,17 +33,17 @@ def text_columns(samples: Samples, prompts: int) -> dict[str, tuple[np.ndarray, 
     return columns
 
 
-def text_figures(samples: Samples, prompts: int) -> dict[str, Estimate | None]:
+def text_figures(samples: Samples, prompts: int) -> TextFigures:
     columns = text_columns(samples, prompts)
-    return {
-        "entropy": None,
-        **{name: ratio(*pair) for name, pair in columns.items()},
-        "distinct_2": distinct_interval(samples.tokens, prompts, 2),
-        "length": mean(columns["log_likelihood"][1]),
-        "stopped": mean(
-            by_prompt([any(t in samples.end_token_ids for t in row[-1:]) for row in samples.tokens], prompts)
-        ),
-    }
+    return TextFigures(
+        entropy=ratio(*columns["entropy"]) if "entropy" in columns else None,
+        log_likelihood=ratio(*columns["log_likelihood"]),
+        repetition_1=ratio(*columns["repetition_1"]),
+        repetition_4=ratio(*columns["repetition_4"]),
+        distinct_2=distinct_interval(samples.tokens, prompts, 2),
+        length=mean(columns["log_likelihood"][1]),
+        stopped=mean(by_prompt(samples.stopped, prompts)),
+    )
 
 
 def excess_repetition(samples: Samples, sweep: list[Samples], prompts: int, n: int) -> Estimate | None:

@@ -1,60 +1,113 @@
 """What the ELBO's figures say of one model, in plain words."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 from scipy.stats import t as student_t
 
 from ..files import Json
 from ..hub.card import show
 
-
-def _reading(row: Json, threshold: float) -> int:
-    """1 for a clear gain, -1 for a clear loss, else 0."""
-    gain = row["gain"]
-    return 0 if abs(gain["value"]) <= threshold * gain["standard_error"] else 1 if gain["value"] > 0 else -1
+_BASELINE = "the best myopic temperature"
 
 
-def _sentence(row: Json, threshold: float) -> str:
-    reading = _reading(row, threshold)
-    if reading < 0 and row["name"] != "model":
-        return f"{row['name']} {show(row['gain'])} nats, a lower bound that is too loose to tell"
-    words = {1: "a clear gain", 0: "within noise", -1: "a clear loss"}[reading]
-    excess = row.get("excess_repetition_4")
-    repeats = f", but with {show(excess, 3)} excess rep-4" if reading > 0 and excess and excess["low"] > 0 else ""
-    return f"{row['name']} {show(row['gain'])} nats, {words}{repeats}"
+class _Finding(NamedTuple):
+    """One sampler's gain at one T, and what the test makes of it."""
+
+    temperature: float
+    row: Json
+    sign: int  # 1 for a clear gain, -1 for a clear loss, else 0
+    is_outside: bool  # whether it uses the trained model at a T that it was not trained for
+
+    @property
+    def is_model(self) -> bool:
+        return bool(self.row["name"] == "model")
+
+    @property
+    def repeats_more(self) -> bool:
+        excess = self.row.get("excess_repetition_4")
+        return bool(excess and excess["low"] > 0)
+
+
+def _findings(model: Json) -> list[_Finding]:
+    """Every comparison. A gain or a loss is clear only if it holds after allowing for their number (Bonferroni)."""
+    trained = model["trained_temperatures"]
+    rows = [
+        (target["long_horizon_temperature"], row)
+        for target in model["temperatures"]
+        for row in target["samplers"][1:]
+        if row["gain"] and (trained or row["name"] != "model")
+    ]
+    findings = []
+    for temperature, row in rows:
+        gain = row["gain"]
+        margin = student_t.ppf(1 - 0.025 / len(rows), model["num_prompts"] - 1) * gain["standard_error"]
+        sign = int(gain["value"] > margin) - int(gain["value"] < -margin)
+        uses_training = bool(trained) and row["name"].startswith("model")
+        is_outside = uses_training and not trained[0] - 1e-6 < temperature < trained[-1] + 1e-6
+        findings.append(_Finding(temperature, row, sign, is_outside))
+    return findings
+
+
+def _at(findings: Iterable[_Finding]) -> str:
+    """The temperatures of `findings`, as "at T = 0.5, 0.7", or nothing if there are none."""
+    values = ", ".join(dict.fromkeys(f"{finding.temperature:g}" for finding in findings))
+    return values and f"at T = {values}"
+
+
+def _headline(subject: str, findings: list[_Finding], num_prompts: int) -> str:
+    """The whole result of the model, or of particles: wins, losses, what is open, and what weakens a win."""
+    wins = [finding for finding in findings if finding.sign > 0]
+    losses = [finding for finding in findings if finding.sign < 0 and finding.is_model]
+    settled = {finding.temperature for finding in (*wins, *losses)}
+    unclear = [finding for finding in findings if finding.temperature not in settled]
+    if not settled:
+        return f"{subject} not shown to beat {_BASELINE} on these {num_prompts} prompts."
+    if wins:
+        parts = [f"{subject} closer to the target than {_BASELINE} {_at(wins)}"]
+        if losses:
+            parts.append(f"but further from it {_at(losses)}")
+    else:
+        parts = [f"{subject} further from the target than {_BASELINE} {_at(losses)}"]
+    if unclear:
+        parts.append(f"and not shown to beat it {_at(unclear)}")
+    sentences = [", ".join(parts) + "."]
+    if outside := _at(finding for finding in wins if finding.is_outside):
+        sentences.append(f"The gain {outside} is outside the trained range.")
+    if looping := _at(finding for finding in wins if finding.repeats_more):
+        sentences.append(f"The gain {looping} comes with more repetition than myopic sampling of that likelihood has.")
+    return " ".join(sentences)
+
+
+def _phrase(finding: _Finding) -> str:
+    gain = finding.row["gain"]
+    if gain["high"] < 0 and not finding.is_model:
+        words = "a lower bound that is too loose to tell"
+    elif finding.sign:
+        words = "a clear gain" if finding.sign > 0 else "a clear loss"
+    elif gain["low"] <= 0 <= gain["high"]:
+        words = "within noise"
+    else:
+        words = "clear of 0 by itself, but not once the number of comparisons is allowed for"
+    if finding.sign > 0 and finding.repeats_more:
+        words += f", but with {show(finding.row['excess_repetition_4'], 3)} excess rep-4"
+    return f"{finding.row['name']} {show(gain)} nats, {words}"
 
 
 def verdict(model: Json) -> list[str]:
-    """A headline, and a line for each T. A gain is clear only if it allows for the number of rows (Bonferroni)."""
-    is_trained = bool(model["trained_temperatures"])
-    rows = {
-        target["long_horizon_temperature"]: [
-            row for row in target["samplers"][1:] if row["gain"] and (is_trained or row["name"] != "model")
-        ]
-        for target in model["temperatures"]
-    }
-    count = sum(map(len, rows.values()))
-    if not count:
+    """A headline, a line for each T, the test that was used, and what to measure next."""
+    findings = _findings(model)
+    if not findings:
         return ["This model is untrained, so it is myopic temperature. Train it, or pass --num_particles."]
-    threshold = float(student_t.ppf(1 - 0.025 / count, model["num_prompts"] - 1))
-
-    def headline(subject: str, verb: str, is_model: bool) -> str:
-        own = [(value, row) for value, found in rows.items() for row in found if (row["name"] == "model") == is_model]
-        wins = ", ".join(dict.fromkeys(f"{value:g}" for value, row in own if _reading(row, threshold) > 0))
-        if own and all(_reading(row, threshold) < 0 for _, row in own) and is_model:
-            return f"{subject} {verb} further from the target than the best myopic temperature."
-        if not own:
-            return ""
-        if wins:
-            return f"{subject} {verb} closer to the target than the best myopic temperature at T = {wins}."
-        return (
-            f"{subject} {verb} not shown to beat the best myopic temperature on these {model['num_prompts']} prompts."
-        )
-
-    headlines = f"{headline('The model', 'is', True)} {headline('Particles', 'are', False)}".strip()
-    lines = [
-        f"At T = {value:g}: {'; '.join(_sentence(r, threshold) for r in own)}." for value, own in rows.items() if own
-    ]
-    return [
-        headlines,
-        *lines,
-        "Closer to the target need not mean better answers. To measure those, run lhts evaluate task.",
-    ]
+    groups = {
+        "The model is": [finding for finding in findings if finding.is_model],
+        "Particles are": [finding for finding in findings if not finding.is_model],
+    }
+    lines = [" ".join(_headline(subject, own, model["num_prompts"]) for subject, own in groups.items() if own)]
+    for value in dict.fromkeys(finding.temperature for finding in findings):
+        lines.append(f"At T = {value:g}: {'; '.join(_phrase(own) for own in findings if own.temperature == value)}.")
+    test = "Each ± is a 95% interval. A gain or loss is clear if it passes a paired t-test over prompts at the 5% level"
+    if len(findings) > 1:
+        test += f", shared among these {len(findings)} comparisons (Bonferroni)"
+    lines.append(f"{test}.")
+    return [*lines, "Closer to the target need not mean better answers. To measure those, run lhts evaluate task."]

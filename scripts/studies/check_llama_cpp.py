@@ -24,9 +24,10 @@ import torch
 from torch import Tensor
 
 from lhts_hf import LHTSForCausalLM
+from lhts_hf.evaluation.elbo import prompts_from_model
 from lhts_hf.evaluation.intervals import jackknife, mean
 from lhts_hf.evaluation.samples import Sampler
-from lhts_hf.evaluation.sampling import Engine, prompts_from_model
+from lhts_hf.evaluation.sampling import Engine
 from lhts_hf.files import Json
 from lhts_hf.hub.card import LLAMA_CPP_SAMPLING, show
 from lhts_hf.hub.tokenizers_by_name import own_tokenizer

@@ -6,13 +6,14 @@ import tiny
 import torch
 from torch.testing import assert_close
 
-from lhts_hf import LHTSForCausalLM, TemperedELBOCallback, metric_path
+from lhts_hf import LLM, LHTSForCausalLM, SamplingParams, TemperedELBOCallback, metric_path
+from lhts_hf.data.options import PromptOptions
+from lhts_hf.data.question_files import read_questions
 from lhts_hf.evaluation.comparison import Comparison
+from lhts_hf.evaluation.elbo import ElboSampler, Samples
 from lhts_hf.evaluation.intervals import by_prompt, jackknife, mean, ratio
 from lhts_hf.evaluation.metrics import distinct
 from lhts_hf.evaluation.options import EvaluationOptions
-from lhts_hf.evaluation.samples import Sampler, Samples
-from lhts_hf.evaluation.sampling import Engine
 from lhts_hf.evaluation.summaries import distinct_interval, excess_repetition
 
 T, LENGTH, PROMPT = 0.5, 4, [1, 2]
@@ -30,12 +31,13 @@ def true_elbo(log_q, cost=0.0):
 
 
 @pytest.mark.parametrize("kind", ["adapter", "full"])
-@pytest.mark.parametrize("sampler", [Sampler(None, 0.7), Sampler(T), Sampler(T, 1.4)], ids=str)
-def test_draws_match_enumeration(kind, sampler):
+@pytest.mark.parametrize(("long_horizon", "myopic"), [(None, 0.7), (T, 1.0), (T, 1.4)])
+def test_draws_match_enumeration(kind, long_horizon, myopic):
     model, reference = tiny.learned(kind=kind, size=0.1, **SMALL), tiny.base(**SMALL)
-    own = {"long_horizon_temperature": T} if sampler.long_horizon_temperature else {}
-    log_q = exact.log_probs(model if own else reference, PROMPT, ROWS, sampler.myopic_temperature, **own)
-    draws = Engine(model, LENGTH, [tiny.END], 2000).sample([PROMPT], sampler, 4000)
+    own = {"long_horizon_temperature": T} if long_horizon else {}
+    log_q = exact.log_probs(model if own else reference, PROMPT, ROWS, myopic, **own)
+    params = SamplingParams(sampler="model" if own else "myopic", temperature=myopic, **own)
+    draws = ElboSampler(model, None, LENGTH, batch_size=2000).sample([PROMPT], params, 4000)
     assert exact.distance(draws.tokens, ROWS, log_q) < 0.04
     assert draws.log_probs[:20] == pytest.approx(exact.log_probs(reference, PROMPT, draws.tokens[:20]), abs=1e-4)
     assert_covers(mean(draws.elbo(T, -0.3)), true_elbo(log_q, -0.3), 0.15)
@@ -46,14 +48,32 @@ def test_top_p_is_cut_and_renormalised():
     model = LHTSForCausalLM.from_base(tiny.base())
     chances, tokens = tiny.logits(model, [0], 1.0)[0].softmax(0).sort(descending=True)
     kept = int((chances.cumsum(0) < 0.6).sum()) + 1
-    draws = Engine(model, 1, [], 500).sample([[0]], Sampler(top_p=0.6), 500)
+    draws = ElboSampler(model, None, 1, batch_size=500).sample([[0]], SamplingParams(top_p=0.6), 500)
     assert {row[0] for row in draws.tokens} == set(tokens[:kept].tolist())
     assert draws.entropies[0] == pytest.approx(float(torch.distributions.Categorical(chances[:kept]).entropy()), 1e-4)
 
 
+def test_a_stop_string_ends_outputs_as_an_end_token_would():
+    model = LHTSForCausalLM.from_base(tiny.base(**SMALL))
+    model.config.length_policy = "exact"
+    tokenizer = tiny.tokenizer()
+    ends = {tiny.END, tokenizer.convert_tokens_to_ids("?")}
+    cut = {tuple(row[: next((i + 1 for i, t in enumerate(row) if t in ends), None)]) for row in ROWS}
+    rows = sorted(cut)
+    sampler = ElboSampler(model, tokenizer, LENGTH, stop=["?"], batch_size=2000)
+    draws = sampler.sample([PROMPT], SamplingParams(), 2000)
+    log_p = exact.log_probs(tiny.base(**SMALL), PROMPT, rows)
+    assert exact.distance(draws.tokens, rows, log_p) < 0.04
+    assert draws.stopped == [row[-1] in ends for row in draws.tokens]
+    params = SamplingParams(long_horizon_temperature=T, num_particles=32, length_policy="exact")
+    assert sampler.sample_particles([PROMPT], params, 0.0).log_normalizers == pytest.approx(
+        [float((log_p / T).logsumexp(0))], abs=0.02
+    )
+
+
 def test_a_sampler_collapsed_onto_one_likely_output_scores_worse():
-    engine = Engine(LHTSForCausalLM.from_base(tiny.base(**SMALL)), LENGTH, [], 500)
-    collapsed, myopic = (engine.sample([PROMPT], Sampler(None, temperature), 500) for temperature in (1e-3, T))
+    sampler = ElboSampler(LHTSForCausalLM.from_base(tiny.base(**SMALL)), None, LENGTH, ignore_eos=True, batch_size=500)
+    collapsed, myopic = (sampler.sample([PROMPT], SamplingParams(temperature=t), 500) for t in (1e-3, T))
     assert len({tuple(row) for row in collapsed.tokens}) == 1
     assert np.mean(collapsed.log_probs) > np.mean(myopic.log_probs)
     assert mean(collapsed.elbo(T, 0) - myopic.elbo(T, 0))["high"] < -0.2
@@ -137,3 +157,13 @@ def test_the_callback_logs_the_true_gain_and_changes_nothing(tmp_path):
     own = exact.log_probs(watched.model, PROMPT, ROWS, long_horizon_temperature=T)
     gain = true_elbo(own, cost) - true_elbo(exact.log_probs(tiny.base(**SMALL), PROMPT, ROWS, T), cost)
     assert_covers({"value": logs[-1]["elbo_gain"], "standard_error": logs[-1]["elbo_gain_standard_error"]}, gain, 0.15)
+
+
+def test_the_callback_asks_the_prompts_that_llm_does(tmp_path):
+    trainer = tiny.trainer(tmp_path, parts={"processing_class": tiny.tokenizer()})
+    rows = [{"question": text, "answer": "7"} for text in "abc"]
+    flags = {"system_prompt": "s", "template": "Q:{question}", "num_examples": 1}
+    callback = TemperedELBOCallback(trainer, rows, max_new_tokens=4, **flags)
+    llm = LLM(trainer.model, tokenizer=tiny.tokenizer())
+    assert callback.prompts == [prompt.tokens for prompt in llm.ask(*read_questions(rows, PromptOptions(**flags)))]
+    assert callback.sampler.stop == ["\n\n", "\nQ:"]

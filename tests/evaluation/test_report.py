@@ -17,10 +17,21 @@ def model_with(*gains, name="model"):
 def test_the_verdict_allows_for_the_number_of_rows():
     assert verdict(model_with(2.2))[0].endswith("than the best myopic temperature at T = 0.5.")
     assert "not shown" in verdict(model_with(2.2, 0, 0))[0]
-    assert verdict(model_with(2.2, 4, 0))[0].endswith("at T = 0.6.")
+    assert "not once the number of comparisons is allowed for" in verdict(model_with(2.2, 0, 0))[1]
+    assert "within noise" in verdict(model_with(2.2, 0, 0))[2]
+    assert "3 comparisons (Bonferroni)" in verdict(model_with(2.2, 0, 0))[4]
     assert "further from" in verdict(model_with(-4))[0]
     assert "too loose to tell" in verdict(model_with(-4, name="model, 4 particles"))[1]
     assert "untrained" in verdict({**model_with(0), "trained_temperatures": None})[0]
+
+
+def test_the_headline_tells_the_whole_result():
+    model = model_with(4, -4, 0)
+    ending = "at T = 0.5, but further from it at T = 0.6, and not shown to beat it at T = 0.7."
+    assert verdict(model)[0].endswith(ending)
+    model["trained_temperatures"] = [0.6, 1]
+    model["temperatures"][0]["samplers"][1]["excess_repetition_4"] = {"value": 0.2, "low": 0.1, "high": 0.3}
+    assert "The gain at T = 0.5 is outside the trained range. The gain at T = 0.5 comes with more" in verdict(model)[0]
 
 
 def test_plots_show_the_particles_and_no_label_covers_another():
