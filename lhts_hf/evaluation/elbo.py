@@ -108,9 +108,8 @@ class ElboSampler:
             rows = pad_left([prompt.tokens for prompt in batch], self.backend.start_token_id)
             choose = self._chooser(params, batch, begin, policies[0].head.weight.device)
             method = IndependentRows(choose, self.max_new_tokens, [NO_TOKEN])
-            trace = decode(
-                method, rows.at(torch.full((len(batch),), params.long_horizon_temperature or 1.0)), *policies
-            )
+            temperatures = torch.full((len(batch),), params.long_horizon_temperature or 1.0)
+            trace = decode(method, rows.at(temperatures), *policies)
             live, next_tokens, tokens, log_probs, expected, entropies = (table.cpu() for table in trace.tables())
             samples.tokens += [row[kept].tolist() for row, kept in zip(tokens, live, strict=True)]
             samples.stopped += (next_tokens == NO_TOKEN).any(1).tolist()

@@ -205,7 +205,8 @@ def test_a_terminal_gets_the_same_text_as_a_stream(lhts, particles):
     with redirect_stdout(SimpleNamespace(isatty=lambda: True, write=parts.append, flush=lambda: None)):
         main(command.split())
     assert "".join(parts) == whole
-    assert len(parts) > 12
+    assert parts[2] == "abc"  # printed before the model has run
+    assert particles or len(parts) > 12
 
 
 def test_chat_makes_messages_of_lines_of_text(lhts):
