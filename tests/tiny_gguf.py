@@ -8,6 +8,7 @@ Importing this skips the test module if the extra `gguf` is missing.
 
 import pytest
 import tiny
+import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
@@ -89,6 +90,7 @@ def write(path, network=None, *, add_bos=False, chat_template=CHAT_TEMPLATE, qua
     writer = gguf.GGUFWriter(path, "llama")
     _write_settings(writer, config)
     _write_tokenizer(writer, add_bos, chat_template)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0 if quantized else gguf.LlamaFileType.ALL_F32)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, parameter in network.named_parameters():  # a tied output layer is left out, as llama.cpp expects
         weight = parameter.detach().float()
@@ -97,11 +99,63 @@ def write(path, network=None, *, add_bos=False, chat_template=CHAT_TEMPLATE, qua
         kind = gguf.GGMLQuantizationType.Q8_0 if quantized and weight.ndim == 2 else gguf.GGMLQuantizationType.F32
         data = gguf.quantize(weight.numpy(), kind)
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data, raw_dtype=kind)
+    return _save(writer, path)
+
+
+def _save(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def write_random(path, family):
+    """Random weights with no twin in torch: "mamba" keeps a recurrent state, and "cohere2" has a sliding window."""
+    writer = gguf.GGUFWriter(path, family)
+    writer.add_context_length(4096)
+    writer.add_embedding_length(32)
+    writer.add_block_count(1)
+    _write_tokenizer(writer, False, CHAT_TEMPLATE)
+    if family == "mamba":
+        writer.add_feed_forward_length(0)
+        writer.add_head_count(0)
+        writer.add_layer_norm_rms_eps(1e-5)
+        writer.add_ssm_conv_kernel(4)
+        writer.add_ssm_inner_size(64)
+        writer.add_ssm_state_size(16)
+        writer.add_ssm_time_step_rank(2)
+        layer = {"ssm_in.weight": (128, 32), "ssm_conv1d.weight": (64, 4), "ssm_conv1d.bias": (64,), "ssm_a": (64, 16)}
+        layer |= {"ssm_x.weight": (34, 64), "ssm_dt.weight": (64, 2), "ssm_dt.bias": (64,), "ssm_d": (64,)}
+        layer |= {"ssm_out.weight": (32, 64)}
+    else:
+        writer.add_feed_forward_length(32)
+        writer.add_head_count(1)
+        writer.add_layer_norm_eps(1e-5)
+        writer.add_logit_scale(1.0)
+        writer.add_sliding_window(6)
+        parts = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+        layer = {f"{part}.weight": (32, 32) for part in parts}
+    shapes = {"token_embd.weight": (len(TOKENS), 32), "output_norm.weight": (32,), "blk.0.attn_norm.weight": (32,)}
+    generator = torch.Generator().manual_seed(0)
+    for name, shape in (shapes | {f"blk.0.{name}": shape for name, shape in layer.items()}).items():
+        weight = 0.3 * torch.randn(shape, generator=generator) + ("norm" in name)
+        writer.add_tensor(name, (-0.1 * weight.abs() if name.endswith("ssm_a") else weight).numpy())
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    return _save(writer, path)
+
+
+def write_sentencepiece(path):
+    """A vocabulary alone, of the kind that Llama 2, Mistral and Gemma have. It spells what it lacks in bytes."""
+    words = ["\u2581", *"aehnot", "\u2581t", "he", "\u2581the", "\u2581a"]
+    kinds = gguf.TokenType
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words, "[PAD0]"])
+    writer.add_token_types(
+        [kinds.UNKNOWN, *[kinds.CONTROL] * 2, *[kinds.BYTE] * 256, *[kinds.NORMAL] * len(words), kinds.UNUSED]
+    )
+    return _save(writer, path)
 
 
 def load(path, **settings):

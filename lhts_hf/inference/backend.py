@@ -3,13 +3,26 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..files import Json
 from ..lm.configuration import LHTSConfig
-from ..lm.decode_loop import Predictor
+from ..lm.decode_loop import NO_EXTENSION, Extension, Prediction, Predictor, Start, run_alone
+from ..lm.decode_vocabulary import pick
+from ..lm.model_prefix import pad_left
+from ..lm.particles_length import CALIBRATION_SAMPLES, grid_around, interpolate_costs, measure_costs
+
+_SCORED_ROWS = 32
+
+
+def base_prediction(log_p: Tensor, temperatures: Tensor) -> Prediction:
+    """The prediction of an engine that has only the base model, and shows no hidden states."""
+    return Prediction(log_p[:, :0], log_p, log_p, temperatures)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -23,6 +36,8 @@ class Backend(ABC):
     context_length: int | None
     config: LHTSConfig | None = None  # None for a model that only another engine can run, which is never trained
     defaults: Mapping[str, Any] = field(default_factory=dict)  # its generation config
+    max_rows: int | None = None  # how many rows to decode at once, at most. `check_room` may allow a lone reply more.
+    top_tokens: int | None = None  # how many tokens of a prediction are known, if not all. The others have -inf.
 
     @property
     def is_trained(self) -> bool:
@@ -40,13 +55,34 @@ class Backend(ABC):
     def identity(self) -> Json:
         """All that the model's replies depend on, by name, so that a resumed run can refuse what has changed."""
 
-    @abstractmethod
     def score(self, prompts: Sequence[list[int]], replies: Sequence[list[int]]) -> list[float]:
-        """log p of each reply after its prompt, under the base model."""
+        """log p of each reply after its prompt, under the base model. This way takes a step for each token."""
+        predictor = self.predictor()
+        totals = [0.0] * len(replies)
+        scored = [index for index, reply in enumerate(replies) if reply]
+        size = min(_SCORED_ROWS, self.max_rows or _SCORED_ROWS)
+        for rows in (scored[begin : begin + size] for begin in range(0, len(scored), size)):
+            batch = pad_left([prompts[row] for row in rows], self.start_token_id).at(torch.ones(len(rows)))
+            starts = [Start(batch, "base", 1)]
+            extension = NO_EXTENSION
+            for step in range(max(len(replies[row]) for row in rows)):
+                tokens = torch.tensor([replies[row][step] for row in rows])
+                found = pick(predictor.advance(extension, starts).log_p, tokens)
+                for row, log_p in zip(rows, found.tolist(), strict=True):
+                    totals[row] += log_p
+                going = [place for place, row in enumerate(rows) if step + 1 < len(replies[row])]
+                rows = [rows[place] for place in going]
+                extension = Extension(torch.tensor(going), tokens[going])
+                starts = []
+        return totals
 
-    @abstractmethod
     def neutral_cost(self, prompts: Sequence[list[int]], temperature: float) -> float:
         """mu of the neutral length policy: the model's own, or else calibrated on the first of `prompts`."""
+        rows = pad_left(list(prompts[:CALIBRATION_SAMPLES]), self.start_token_id)
+        wanted = torch.tensor([temperature])
+        run = partial(run_alone, predictor=self.predictor())
+        table = measure_costs(run, rows, self.context_length, self.end_token_ids, grid_around(wanted))
+        return float(interpolate_costs(table, wanted))
 
     def length_cost(self, prompts: Sequence[list[int]], temperature: float, policy: str | None) -> float | None:
         """mu under a length policy. None for the stepwise one, which needs none."""

@@ -15,6 +15,7 @@ from ..lm.model_prefix import check_context, pad_left
 from ..lm.sampling_params import SamplingParams
 from ..lm.sampling_rules import PoolState, Rules, final_tokens
 from .backend import Backend
+from .left_out import WithBound, warn_if_large, with_bound
 from .processors import processors_for
 from .replies import Prompt, Reply, choose_reply, numbered
 from .text import Detokenizer, ReplyText, StopStrings
@@ -130,7 +131,7 @@ class Engine:
             streams=streams,
         )
         batch = pad_left(tokens, backend.start_token_id).at(torch.full((len(prompts),), temperature))
-        run = self.loop.add(params.method(rules), batch, params.kind.reads)
+        run = self.loop.add(with_bound(params.method(rules), params, backend.top_tokens), batch, params.kind.reads)
         opened = [_Stream(text.fork()) for text in beginnings] if streams else None
         self._requests[run] = Request(prompts, params, beginnings, uniforms, run, opened)
         return self._requests[run]
@@ -199,6 +200,9 @@ class Engine:
             pool.append(member)
         pool.sort(key=lambda member: -member.weight)
         reply = choose_reply(pool, request.params, request.prompts[index], request.uniforms.for_choosing(index))
+        if isinstance(request.run.method, WithBound):
+            reply = replace(reply, left_out=float(request.run.method.totals[index]))
+            warn_if_large(reply.left_out, request.params, self.backend.top_tokens)
         return replace(reply, rows=int(state.rows_run[index]) * (2 if reads == "both" else 1))
 
 

@@ -1,13 +1,11 @@
 """`LLM`: a model that answers lists of prompts."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from ..data.columns import Row
 from ..data.prompting import Prompter, PromptOptions
@@ -22,8 +20,8 @@ from ..lm.sampling_params import SamplingParams
 from .backend import Backend
 from .engine import Engine, Update, check_prompts
 from .journal import digest
+from .loading import TokenizerOrName, load_backend
 from .replies import Prompt, Reply, numbered
-from .torch_backend import TorchBackend
 
 Params = SamplingParams | Sequence[SamplingParams] | None  # one for all prompts, or one for each
 _NO_LIMIT = 2**31
@@ -33,26 +31,29 @@ class LLM:
     """A model that writes replies with any sampler.
 
     Args:
-        model: a Hub id, a folder, or a loaded model: an LHTS checkpoint or a stock causal LM.
-        tokenizer: a tokenizer or its name, if the model does not bring one.
+        model: an LHTS checkpoint or a stock causal LM, as a Hub id, a folder or a loaded model. Or a GGUF file, or
+            the URL of a server's OpenAI-style API.
+        tokenizer: a tokenizer, its name or a GGUF file, if the model does not bring one. A URL does not.
         dtype: the precision to load the weights in. By default float32 on a CPU, else the model's own.
         batch_size: the rows that are decoded at once. K particles, beams or samples of a vote are K rows.
+        api_key, timeout: for a URL, the server's key and the seconds to wait for an answer. By default the variables
+            LHTS_API_KEY and LHTS_TIMEOUT, else no key and 60.
     """
 
     def __init__(
         self,
         model: ModelOrName | Backend,
         *,
-        tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None,
+        tokenizer: TokenizerOrName | None = None,
         dtype: str | torch.dtype | None = None,
         batch_size: int = 32,
+        api_key: str | None = None,
+        timeout: float | None = None,
     ) -> None:
-        if isinstance(tokenizer, str | os.PathLike):
-            tokenizer = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
-        self.backend = model if isinstance(model, Backend) else TorchBackend.of(model, tokenizer, dtype)
+        self.backend = model if isinstance(model, Backend) else load_backend(model, tokenizer, dtype, api_key, timeout)
         self.tokenizer = self.backend.tokenizer
-        self.batch_size = batch_size
         self._neutral_costs: dict[tuple[str, float], float] = {}
+        self.batch_size = min(batch_size, self.backend.max_rows or batch_size)
         self._rows = RowTokenizer(
             self.tokenizer,
             self.backend.start_token_id,

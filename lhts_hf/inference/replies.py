@@ -46,6 +46,8 @@ class Reply:
         weight: its share of the pool.
         pool: all replies that the sampler chose among, this one too, heaviest first.
         rows: its cost, in next-token predictions.
+        left_out: through a URL, a bound on the share of the sampler's target that lay in tokens which the server did
+            not list, added up over the reply's steps. Else 0.
     """
 
     text: str
@@ -57,6 +59,7 @@ class Reply:
     weight: float = 1.0
     pool: list["Reply"] = field(default_factory=list, repr=False)
     rows: int = 0
+    left_out: float = 0.0
 
 
 def _likelihood(reply: Reply) -> float:

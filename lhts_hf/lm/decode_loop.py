@@ -1,6 +1,6 @@
 """The decoding loop: methods choose tokens, a predictor runs them, and work can join at any step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
@@ -134,3 +134,21 @@ class DecodingLoop:
         if not self._running and any(run.error for run in runs):  # the cache may hold values that are not finite
             self.predictor.clear()
         return runs
+
+
+def run_alone(
+    method: Method[State],
+    prompts: Prompts,
+    predictor: Predictor,
+    reads: Reads = "base",
+    on_step: Callable[[State], None] | None = None,
+) -> State:
+    """Run one method until it extends no row, and return its last state."""
+    loop = DecodingLoop(predictor)
+    run = loop.add(method, prompts, reads)
+    while loop.step():
+        if run.error is not None:
+            raise run.error
+        if on_step is not None:
+            on_step(run.state)
+    return run.state

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
-from .decode_loop import DecodingLoop, Extension, Method, Prediction, Start, State
+from .decode_loop import Extension, Method, Prediction, Start, State, run_alone
 from .decode_rows import BatchDecoder, UnpaddedDecoder
 from .decode_trees import TreeDecoder
 from .model_attention import takes_trees
@@ -196,12 +196,5 @@ def decode(
     on_step: Callable[[State], None] | None = None,
 ) -> State:
     """Run `method` until it extends no row, and return its last state. To run q_T alone, give it as `p`."""
-    loop = DecodingLoop(TorchPredictor(p, q))
-    run = loop.add(method, prompts, "base" if q is None else "both")
     with evaluation_mode(p.network), evaluation_mode((q or p).network):
-        while loop.step():
-            if run.error is not None:
-                raise run.error
-            if on_step is not None:
-                on_step(run.state)
-    return run.state
+        return run_alone(method, prompts, TorchPredictor(p, q), "base" if q is None else "both", on_step)

@@ -1,15 +1,17 @@
 """Length policies, and the cost per token, mu_T, by which the neutral one keeps the target from favouring stops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .configuration import LHTSConfig
+from .decode_torch import decode
 from .model_policy import Model
 from .model_prefix import Prompts, Rows
-from .sampling_traces import sample_completions
+from .sampling_traces import Completions, IndependentRows, Trace, completing
 
 LENGTH_POLICIES = ("stepwise", "neutral", "exact")
 CALIBRATION_SAMPLES = 16
@@ -32,19 +34,31 @@ def choose_length_policy(config: LHTSConfig | None, asked_for: str | None) -> st
 def calibrate_costs(
     model: Model, prompts: Rows, grid: Sequence[float] = _GRID, count: int = CALIBRATION_SAMPLES
 ) -> CostTable:
-    """The mean log S per step under myopic sampling, at each temperature of `grid`. The model is not changed."""
+    """`measure_costs` for a model in torch, which is not changed."""
+    run = partial(decode, p=model.reference())
+    return measure_costs(run, prompts, model.config.context_length, model.end_token_ids, grid, count)
+
+
+def measure_costs(
+    run: Callable[[IndependentRows, Prompts], Trace],
+    prompts: Rows,
+    context_length: int | None,
+    end_token_ids: Sequence[int],
+    grid: Sequence[float],
+    count: int = CALIBRATION_SAMPLES,
+) -> CostTable:
+    """The mean log S per step under myopic sampling, at each temperature of `grid`. `run` decodes with p."""
     rows = torch.arange(count) % len(prompts.input_ids)
     longest = int(prompts.attention_mask.sum(1).max())
-    steps = max(1, min(_STEPS, (model.config.context_length or longest + _STEPS) - longest))
+    steps = max(1, min(_STEPS, (context_length or longest + _STEPS) - longest))
     uniforms = torch.rand(count, steps, generator=torch.Generator().manual_seed(0))
-    reference = model.reference()
     costs = []
     # Short prompts share one batch. Long ones take a batch for each temperature, to bound the cache.
     for part in torch.tensor(grid).split(len(grid) if longest <= 2 * _STEPS else 1):
         chosen = rows.repeat(len(part))
         temperatures = part.repeat_interleave(count)
         batch = Prompts(prompts.input_ids[chosen], prompts.attention_mask[chosen], temperatures)
-        samples = sample_completions(reference, batch, uniforms.repeat(len(part), 1), model.end_token_ids)
+        samples = Completions(*run(completing(uniforms.repeat(len(part), 1), end_token_ids), batch).tables())
         totals = samples.log_normalizers.view(len(part), -1).sum(1)
         costs += (totals / samples.live.view(len(part), -1).sum(1)).tolist()
     return {"temperatures": list(grid), "costs": costs}
@@ -72,11 +86,15 @@ def length_costs(config: LHTSConfig, temperatures: Tensor) -> Tensor:
     return interpolate_costs(config.length_costs, temperatures)
 
 
+def grid_around(temperatures: Tensor) -> list[float]:
+    """The temperatures of the usual grid that the costs at these are interpolated from."""
+    above = np.searchsorted(_GRID, temperatures.cpu().numpy())
+    return [_GRID[index] for index in np.unique(np.clip([above - 1, above], 0, len(_GRID) - 1))]
+
+
 def neutral_costs(model: Model, prompts: Rows, temperatures: Tensor) -> Tensor:
     """mu_T under the neutral policy: the model's own, else calibrated on `prompts` for these temperatures alone."""
     table = model.config.length_costs
     if table is None:
-        above = np.searchsorted(_GRID, temperatures.cpu().numpy())
-        neighbours = np.unique(np.clip([above - 1, above], 0, len(_GRID) - 1))
-        table = calibrate_costs(model, prompts, [_GRID[index] for index in neighbours])
+        table = calibrate_costs(model, prompts, grid_around(temperatures))
     return interpolate_costs(table, temperatures)

@@ -64,6 +64,25 @@ class Completions(NamedTuple):
     divergences: Tensor  # KL(q_T || m) at the step, or 0 with no q
 
 
+def completing(
+    uniforms: Tensor, end_token_ids: Sequence[int], myopic: bool = True, steered: bool = False
+) -> IndependentRows:
+    """The method of `sample_completions`, for any predictor. The tables of its trace are `Completions`."""
+
+    def choose(prediction: Prediction, running: Tensor, step: int) -> Sequence[Tensor]:
+        log_myopic, log_normalizers = temper(prediction.log_p, prediction.temperatures)
+        log_proposal = log_myopic if myopic and not steered else prediction.log_q
+        proposal = log_proposal.exp()
+        tokens = draw(proposal, uniforms[running, step].to(proposal.device, non_blocking=True))
+        divergences = torch.zeros_like(log_normalizers)
+        if steered:
+            divergences = proposal.mul_(log_proposal - log_myopic).sum(-1)
+        log_probs = pick(prediction.log_p, tokens)
+        return tokens, prediction.hidden, log_probs, log_normalizers, pick(log_proposal, tokens), divergences
+
+    return IndependentRows(choose, uniforms.shape[1], end_token_ids)
+
+
 def sample_completions(
     p: Policy,
     prompts: Prompts,
@@ -73,16 +92,4 @@ def sample_completions(
     q: Policy | None = None,
 ) -> Completions:
     """Continue `prompts` by a token for each column of `uniforms`: from `q` if given, else from m or from p."""
-
-    def choose(prediction: Prediction, running: Tensor, step: int) -> Sequence[Tensor]:
-        log_myopic, log_normalizers = temper(prediction.log_p, prediction.temperatures)
-        log_proposal = log_myopic if myopic and q is None else prediction.log_q
-        proposal = log_proposal.exp()
-        tokens = draw(proposal, uniforms[running, step].to(proposal.device, non_blocking=True))
-        divergences = torch.zeros_like(log_normalizers)
-        if q is not None:
-            divergences = proposal.mul_(log_proposal - log_myopic).sum(-1)
-        log_probs = pick(prediction.log_p, tokens)
-        return tokens, prediction.hidden, log_probs, log_normalizers, pick(log_proposal, tokens), divergences
-
-    return Completions(*decode(IndependentRows(choose, uniforms.shape[1], end_token_ids), prompts, p, q).tables())
+    return Completions(*decode(completing(uniforms, end_token_ids, myopic, q is not None), prompts, p, q).tables())
