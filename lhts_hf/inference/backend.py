@@ -16,6 +16,7 @@ from ..lm.decode_loop import NO_EXTENSION, Extension, Prediction, Predictor, Sta
 from ..lm.decode_vocabulary import pick
 from ..lm.model_prefix import pad_left
 from ..lm.particles_length import CALIBRATION_SAMPLES, grid_around, interpolate_costs, measure_costs
+from .token_scores import TokenScore, token_scores
 
 _SCORED_ROWS = 32
 
@@ -38,6 +39,7 @@ class Backend(ABC):
     defaults: Mapping[str, Any] = field(default_factory=dict)  # its generation config
     max_rows: int | None = None  # how many rows to decode at once, at most. `check_room` may allow a lone reply more.
     top_tokens: int | None = None  # how many tokens of a prediction are known, if not all. The others have -inf.
+    shares_prompts: bool = True  # whether the rows of one reply hold one copy of its prompt between them
 
     @property
     def is_trained(self) -> bool:
@@ -83,6 +85,22 @@ class Backend(ABC):
         run = partial(run_alone, predictor=self.predictor())
         table = measure_costs(run, rows, self.context_length, self.end_token_ids, grid_around(wanted))
         return float(interpolate_costs(table, wanted))
+
+    def score_tokens(self, tokens: list[int], top: int, temperature: float | None = None) -> list[TokenScore]:
+        """The score of each of `tokens` but the first: under p, or with a `temperature` under the trained model.
+
+        This takes a step for each token. A backend that can read them all in one pass should do so.
+        """
+        predictor = self.predictor()
+        first = pad_left([tokens[:1]], self.start_token_id).at(torch.tensor([temperature or 1.0]))
+        starts = [Start(first, "base" if temperature is None else "trained", 1)]
+        extension = NO_EXTENSION
+        scores = []
+        for token in tokens[1:]:
+            scores += token_scores(predictor.advance(extension, starts).log_p, [token], top)
+            extension = Extension(torch.tensor([0]), torch.tensor([token]))
+            starts = []
+        return scores
 
     def length_cost(self, prompts: Sequence[list[int]], temperature: float, policy: str | None) -> float | None:
         """mu under a length policy. None for the stepwise one, which needs none."""

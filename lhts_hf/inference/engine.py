@@ -16,9 +16,10 @@ from ..lm.sampling_params import SamplingParams
 from ..lm.sampling_rules import PoolState, Rules, final_tokens
 from .backend import Backend
 from .left_out import WithBound, warn_if_large, with_bound
-from .processors import processors_for
+from .processors import Penalized, has_penalties, processors_for
 from .replies import Prompt, Reply, choose_reply, numbered
 from .text import Detokenizer, ReplyText, StopStrings
+from .token_scores import ScoreKeeper, TokenScore
 
 
 class _Uniforms:
@@ -57,6 +58,7 @@ class Request:
     uniforms: _Uniforms
     run: Run[PoolState]
     streams: list[_Stream] | None
+    keeper: ScoreKeeper | None  # with `logprobs`, and with penalties, which hide log p from the method
     unfinished: set[int] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -71,6 +73,7 @@ class Update(NamedTuple):
     text: str = ""
     reply: Reply | None = None  # in a reply's last update
     error: Exception | None = None  # the whole request has failed, and this is its last update
+    logprobs: Sequence[TokenScore] = ()  # of the tokens that have become final, if the request asked for them
 
 
 class Engine:
@@ -123,7 +126,7 @@ class Engine:
         uniforms = _Uniforms(params.seed, prompts)
         rules = Rules(
             params.max_new_tokens,
-            backend.end_token_ids,
+            () if params.ignore_eos else backend.end_token_ids,
             process=processors_for(params, backend),
             should_stop=StopStrings(beginnings) if params.stop else None,
             uniforms=uniforms,
@@ -131,9 +134,15 @@ class Engine:
             streams=streams,
         )
         batch = pad_left(tokens, backend.start_token_id).at(torch.full((len(prompts),), temperature))
-        run = self.loop.add(with_bound(params.method(rules), params, backend.top_tokens), batch, params.kind.reads)
+        method = params.method(rules)
+        keeper = None
+        if has_penalties(params):
+            method = Penalized(method, params, tokens)
+        if has_penalties(params) or params.logprobs is not None:
+            method = keeper = ScoreKeeper(method, params.logprobs or 0)
+        run = self.loop.add(with_bound(method, params, backend.top_tokens), batch, params.kind.reads)
         opened = [_Stream(text.fork()) for text in beginnings] if streams else None
-        self._requests[run] = Request(prompts, params, beginnings, uniforms, run, opened)
+        self._requests[run] = Request(prompts, params, beginnings, uniforms, run, opened, keeper)
         return self._requests[run]
 
     def cancel(self, request: Request) -> None:
@@ -164,14 +173,19 @@ class Engine:
             if not is_live[index]:
                 request.unfinished.remove(index)
                 reply = self._reply(request, index)
-                updates.append(Update(request, index, reply.text[stream.characters if stream else 0 :], reply))
+                piece = reply.text[stream.characters if stream else 0 :]
+                scores = (reply.logprobs or [])[stream.tokens if stream else 0 :]
+                updates.append(Update(request, index, piece, reply, logprobs=scores))
             elif stream is not None:
                 tokens = [token for token in finals[index] if token != NO_TOKEN]
                 self._write(stream.text, tokens[stream.tokens :])
                 piece = stream.text.settled[stream.characters :]
+                scores = []
+                if request.keeper and request.params.logprobs is not None:
+                    scores = request.keeper.scores_of(index, tokens)[stream.tokens :]
                 stream.tokens = max(stream.tokens, len(tokens))
                 stream.characters += len(piece)
-                updates += [Update(request, index, piece)] if piece else []
+                updates += [Update(request, index, piece, logprobs=scores)] if piece or scores else []
         return updates
 
     def _write(self, text: ReplyText, tokens: list[int]) -> None:
@@ -189,13 +203,18 @@ class Engine:
             text = request.beginnings[index].fork()
             self._write(text, tokens)
             text.end()
+            scores = request.keeper.scores_of(index, tokens) if request.keeper else None
+            if scores is not None:
+                log_p = sum(score.log_prob for score in scores)
+            has_ended = tokens[-1] in self.backend.end_token_ids and not request.params.ignore_eos
             member = Reply(
                 text=text.text,
                 tokens=tokens,
                 log_p=None if reads == "trained" else log_p,  # p has not run
-                finish_reason="stop" if text.has_stopped or tokens[-1] in self.backend.end_token_ids else "length",
+                finish_reason="stop" if text.has_stopped or has_ended else "length",
                 final=text.final,
                 weight=float(np.exp(log_weight)),
+                logprobs=None if request.params.logprobs is None else scores,
             )
             pool.append(member)
         pool.sort(key=lambda member: -member.weight)
@@ -208,6 +227,8 @@ class Engine:
 
 def check_prompts(backend: Backend, prompts: Sequence[Prompt], params: SamplingParams) -> None:
     """Refuse a prompt that the model cannot read, or cannot answer within its context. None is ever cut to fit."""
+    if max(dict(params.logit_bias), default=0) >= backend.vocabulary_size:
+        raise ValueError(f"`logit_bias` has a token id outside the model's {backend.vocabulary_size} tokens.")
     for prompt in prompts:
         remedy = f"{prompt.where} has {len(prompt.tokens)} tokens. Shorten it, or lower `max_new_tokens`."
         check_context(len(prompt.tokens) + params.max_new_tokens, backend.context_length, remedy)

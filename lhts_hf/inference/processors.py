@@ -1,14 +1,18 @@
 """What `SamplingParams` and a model's generation config do to the scores of a step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from ..lm.decode_loop import Extension, Method, Prediction
 from ..lm.decode_pools import Pool
 from ..lm.generate_processors import LHTSLogitsProcessor
+from ..lm.model_prefix import Prompts
 from ..lm.sampling_params import SamplingParams
+from ..lm.sampling_rules import PoolState
 from .backend import Backend
 
 Process = Callable[[Pool, Tensor], Tensor]  # from the live pool and its rows' scores, new scores. See `Rules`.
@@ -23,9 +27,9 @@ def _from_transformers(processor: Callable[..., Tensor]) -> Process:
     return lambda live, scores: processor(None, scores)
 
 
-def processors_for(params: SamplingParams, backend: Backend) -> Process | None:
+def processors_for(params: SamplingParams, backend: Backend, grammar: Process | None = None) -> Process | None:
     """All steps as one, in the order of transformers' `generate`. None if there is nothing to do."""
-    steps: list[Process] = []
+    steps: list[Process] = [] if grammar is None else [grammar]
     if suppressed := [t for t in backend.defaults.get("suppress_tokens") or () if t < backend.vocabulary_size]:
         steps.append(_forbidding(suppressed))
     is_search = params.kind.is_deterministic and params.kind.is_wide  # its temperature of 0 is not the scores'
@@ -44,3 +48,49 @@ def processors_for(params: SamplingParams, backend: Backend) -> Process | None:
         return scores
 
     return process if steps else None
+
+
+def has_penalties(params: SamplingParams) -> bool:
+    given = (params.frequency_penalty, params.presence_penalty, params.repetition_penalty != 1, params.logit_bias)
+    return any(given)
+
+
+class Penalized:
+    """A method that runs another on predictions with penalties and `logit_bias`.
+
+    They change the model, and so the target. As a step of `Rules.process`, the particles' weights would undo them.
+    As in OpenAI's API, a token loses `frequency_penalty` for each time that the reply has it, and `presence_penalty`
+    once. `repetition_penalty` multiplies the log-probability of every token of the prompt and the reply, as it does in
+    transformers' beam search: other engines do not give the logits.
+    """
+
+    def __init__(self, method: Method[Any], params: SamplingParams, prompts: Sequence[list[int]]) -> None:
+        self.branches = method.branches
+        self._method = method
+        self._params = params
+        self._prompts = [torch.tensor(prompt).unique() for prompt in prompts]
+        bias = dict(params.logit_bias)
+        self._biased = torch.tensor(list(bias), dtype=torch.long)
+        self._biases = torch.tensor(list(bias.values()))
+
+    def init(self, prompts: Prompts) -> PoolState:
+        return self._method.init(prompts)
+
+    def step(self, state: PoolState, prediction: Prediction) -> tuple[PoolState, Extension]:
+        log_p = self._penalize(state.live, prediction.log_p)
+        log_q = self._penalize(state.live, prediction.log_q) if self._params.kind.reads == "both" else log_p
+        return self._method.step(state, prediction._replace(log_p=log_p, log_q=log_q))
+
+    def _penalize(self, live: Pool, log_probs: Tensor) -> Tensor:
+        params = self._params
+        device = log_probs.device
+        written = live.tokens[live.filled].to(device)
+        counts = torch.zeros_like(log_probs).scatter_add_(1, written, log_probs.new_ones(written.shape))
+        if params.repetition_penalty != 1:
+            is_seen = counts > 0
+            for row, pool in enumerate(live.filled.nonzero()[:, 0].tolist()):
+                is_seen[row, self._prompts[pool].to(device)] = True
+            log_probs = torch.where(is_seen, log_probs * params.repetition_penalty, log_probs)
+        log_probs = log_probs - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
+        log_probs[:, self._biased.to(device)] += self._biases.to(log_probs)
+        return log_probs.log_softmax(-1)

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from ..answers.reading import read_answers
 from ..lm.sampling_params import SamplingParams
+from .token_scores import TokenScore
 
 _TIE = 1e-4  # shares of a vote that are this close differ only by rounding
 
@@ -48,6 +49,7 @@ class Reply:
         rows: its cost, in next-token predictions.
         left_out: through a URL, a bound on the share of the sampler's target that lay in tokens which the server did
             not list, added up over the reply's steps. Else 0.
+        logprobs: the score of each of `tokens`, if `SamplingParams.logprobs` asked for them.
     """
 
     text: str
@@ -60,6 +62,7 @@ class Reply:
     pool: list["Reply"] = field(default_factory=list, repr=False)
     rows: int = 0
     left_out: float = 0.0
+    logprobs: list[TokenScore] | None = field(default=None, repr=False)
 
 
 def _likelihood(reply: Reply) -> float:

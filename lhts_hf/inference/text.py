@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..lm.decode_pools import Pool
+from .token_scores import Prefix, prefixes_of
 
 REASONING_OPENS = "<think>"
 REASONING_CLOSES = "</think>"
@@ -162,11 +163,10 @@ class StopStrings:
     """The `should_stop` of `Rules`. Each live prefix has a text, which its children fork."""
 
     def __init__(self, beginnings: Sequence[ReplyText]) -> None:
-        self._texts: dict[tuple[int, ...], ReplyText] = {(pool,): text for pool, text in enumerate(beginnings)}
+        self._texts: dict[Prefix, ReplyText] = {(pool,): text for pool, text in enumerate(beginnings)}
 
     def __call__(self, live: Pool, parents: Tensor) -> Tensor:
-        pools = live.filled.nonzero()[:, :1]
-        prefixes = list(map(tuple, torch.cat([pools, live.tokens[live.filled]], 1).tolist()))
+        prefixes = prefixes_of(live)
         self._texts = {prefix: self._texts[prefix[:-1]].fork() for prefix in prefixes}
         for prefix, text in self._texts.items():
             text.add(prefix[-1])

@@ -24,6 +24,7 @@ from ..lm.particles_length import CALIBRATION_SAMPLES, neutral_costs
 from ..model import LHTSForCausalLM, load_model
 from .backend import Backend
 from .journal import digest
+from .token_scores import TokenScore, token_scores
 
 _SCORED_ROWS = 8  # in one pass of the network
 _SCORED_TOKENS = 256  # in one table of logits
@@ -99,6 +100,7 @@ class TorchBackend(Backend):
             context_length=model.config.context_length,
             config=model.config,
             defaults=vars(model.generation_config),
+            shares_prompts=takes_trees(model.policy().network),
         )
 
     def predictor(self, spare_tokens: int = 0) -> TorchPredictor:
@@ -130,6 +132,19 @@ class TorchBackend(Backend):
                     steps = [pick(reference.head(hidden).log_softmax(-1), tokens) for hidden, tokens in chunks]
                     totals.append(float(torch.cat(steps).cpu().double().sum()))
         return totals
+
+    @torch.no_grad()
+    def score_tokens(self, tokens: list[int], top: int, temperature: float | None = None) -> list[TokenScore]:
+        policy = self.model.reference() if temperature is None else self.model.policy()
+        temperatures = torch.tensor([temperature or 1.0])
+        ids = policy.place(torch.tensor([tokens]))
+        scores = []
+        with evaluation_mode(policy.network), policy.fast_products():
+            hidden = policy.hidden_states(ids, torch.ones_like(ids), temperatures)[0, :-1]
+            for begin in range(0, len(hidden), _SCORED_TOKENS):
+                log_probs = policy.normalize(policy.head(hidden[begin : begin + _SCORED_TOKENS]), temperatures)
+                scores += token_scores(log_probs, tokens[begin + 1 : begin + 1 + _SCORED_TOKENS], top)
+        return scores
 
     def neutral_cost(self, prompts: Sequence[list[int]], temperature: float) -> float:
         rows = pad_left(list(prompts[:CALIBRATION_SAMPLES]), self.start_token_id)

@@ -1,5 +1,7 @@
 """`SamplingParams`, the table of samplers, and the one function from the settings to a method of decoding."""
 
+import json
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -38,6 +40,11 @@ class SamplingParams:
         stop: texts that end a reply, and are left out of it.
         seed: with one, a prompt gets the same reply in any batch and any command, up to rounding.
         marker, answer_pattern: how a vote reads a reply's answer, as in `evaluate_task`.
+        json_schema: replies are JSON that fits this schema: a dict, its JSON text or a pydantic class.
+        frequency_penalty, presence_penalty, repetition_penalty, logit_bias: change the model's log-probabilities
+            before any sampler reads them. See `inference/processors.py`.
+        ignore_eos: go on past end tokens, as load tests want.
+        logprobs: give each token of a reply its log-probability, and this many of the likeliest in its place.
     """
 
     sampler: str | None = None
@@ -54,6 +61,13 @@ class SamplingParams:
     seed: int | None = None
     marker: str | Callable[..., object] | None = None
     answer_pattern: str | None = None
+    json_schema: Mapping[str, Any] | str | type | None = None  # kept as text
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | Sequence[tuple[int, float]] = ()  # kept as pairs
+    ignore_eos: bool = False
+    logprobs: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))
@@ -63,7 +77,7 @@ class SamplingParams:
         if self.long_horizon_temperature is not None:
             self._check_temperature("long_horizon_temperature", allow_zero=False)
         self._check_temperature("temperature", allow_zero=True)
-        for name in ("num_particles", "neutral_repeats", "seed"):
+        for name in ("num_particles", "neutral_repeats", "seed", "logprobs"):
             if getattr(self, name) is not None:
                 self._check_whole(name, least=0)
         self._check_whole("top_k", least=0)
@@ -78,6 +92,22 @@ class SamplingParams:
         except re.error as error:
             raise ValueError(f"`answer_pattern` is not a valid regular expression: {error}.") from None
         check_repeats(self.length_policy, self.neutral_repeats or 0)
+        self._check_penalties()
+        if self.json_schema is not None:
+            object.__setattr__(self, "json_schema", _schema_text(self.json_schema))
+            if self.ignore_eos:
+                raise ValueError("`ignore_eos` would leave a reply no way to end after its JSON. Remove it.")
+
+    def _check_penalties(self) -> None:
+        for name in ("frequency_penalty", "presence_penalty", "repetition_penalty"):
+            if not _is_finite(getattr(self, name)):
+                raise ValueError(f"`{name}` must be a number, not {getattr(self, name)!r}.")
+        if self.repetition_penalty <= 0:
+            raise ValueError(f"`repetition_penalty` must be above 0, not {self.repetition_penalty}. 1 is none.")
+        pairs = dict(self.logit_bias or ()).items()
+        if not all(isinstance(token, Integral) and int(token) >= 0 and _is_finite(bias) for token, bias in pairs):
+            raise ValueError("`logit_bias` must map token ids to finite numbers, such as {13: -100}.")
+        object.__setattr__(self, "logit_bias", tuple(sorted((int(token), float(bias)) for token, bias in pairs)))
 
     def _check_temperature(self, name: str, allow_zero: bool) -> None:
         value = getattr(self, name)
@@ -155,6 +185,24 @@ class SamplingParams:
     def method(self, rules: Rules) -> Method[Any]:
         """The method that decodes with these resolved settings. Its state is a `PoolState`."""
         return self.kind.method(self, rules)
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
+
+
+def _schema_text(schema: Any) -> str:
+    """A schema in one form that can be hashed. Its keys keep their order, which is the order of the reply's."""
+    try:
+        if isinstance(schema, str):
+            schema = json.loads(schema)
+        elif hasattr(schema, "model_json_schema"):
+            schema = schema.model_json_schema()
+        if not isinstance(schema, Mapping):
+            raise TypeError(f"it is a {type(schema).__name__}")
+        return json.dumps(dict(schema), allow_nan=False, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f'`json_schema` must be a JSON object, such as {{"type": "object"}}: {error}.') from None
 
 
 def check_repeats(length_policy: str | None, neutral_repeats: int) -> None:

@@ -3,6 +3,7 @@
 import ipaddress
 import secrets
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -75,8 +76,23 @@ class Guarded:
         await (self.app if refusal is None else refusal.response())(scope, receive, send)
 
 
-def web_server(app: ASGIApp, listener: socket.socket, api_key: str | None = None) -> uvicorn.Server:
-    """A server for `app`. `run([listener])` starts it."""
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, on_shutdown: Callable[[], object]) -> None:
+        super().__init__(config)
+        self._on_shutdown = on_shutdown
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._on_shutdown()
+        await super().shutdown(sockets)
+
+
+def web_server(
+    app: ASGIApp, listener: socket.socket, api_key: str | None = None, on_shutdown: Callable[[], object] = lambda: None
+) -> uvicorn.Server:
+    """A server for `app`. `run([listener])` starts it.
+
+    `on_shutdown` is called before it waits for open requests, so that they can end with an error of their own.
+    """
     guarded = Guarded(app, is_local(address(listener)), api_key)
     # uvicorn's own logging setup would close every other handler in the process.
-    return uvicorn.Server(uvicorn.Config(guarded, ws="none", log_config=None, timeout_graceful_shutdown=3))
+    return _Server(uvicorn.Config(guarded, ws="none", log_config=None, timeout_graceful_shutdown=3), on_shutdown)
