@@ -8,7 +8,7 @@ _EXTRAS = {
     **dict.fromkeys(("lm_eval", "rouge_score"), "harness"),
     **dict.fromkeys(("gguf", "llama_cpp"), "gguf"),
     "math_verify": "math",
-    **dict.fromkeys(("fastapi", "starlette", "pydantic", "pydantic_core", "uvicorn"), "serve"),
+    **dict.fromkeys(("fastapi", "prometheus_client", "starlette", "pydantic", "pydantic_core", "uvicorn"), "serve"),
     "gradio": "playground",
     "mauve": "mauve",
 }

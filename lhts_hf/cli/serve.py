@@ -3,30 +3,26 @@
 import logging
 import os
 import warnings
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, fields
 
+from ..data.options import PromptOptions
 from ..extras import import_extra
 from ..options import check_whole, one_temperature, option
 from .parsing import parse_options
-from .shared_options import DEFAULT_MODEL, ParticleOptions
-
-if TYPE_CHECKING:
-    from ..serve.scheduler import Limits, Scheduler
-    from ..serve.settings import Settings
+from .shared_options import DEFAULT_MODEL, SamplingOptions
 
 _KEY_VARIABLE = "LHTS_API_KEY"
 
 
 @dataclass
-class HostingOptions(ParticleOptions):
+class HostingOptions(SamplingOptions):
     """What the server and the playground share."""
 
-    model: str = option(DEFAULT_MODEL, "An LHTS checkpoint or a stock causal LM: a Hub id or a folder.")
+    model: str = option(DEFAULT_MODEL, "An LHTS checkpoint or a stock causal LM: a Hub id, a folder, a .gguf or a URL.")
+    tokenizer: str | None = option(None, "A Hub id or a folder, if the model does not bring its tokenizer.")
     long_horizon_temperature: float | None = option(None, "By default the checkpoint's, else 1.")
-    temperature: float = option(1.0, "Ordinary, myopic temperature on top. 0 is greedy.")
-    num_particles: int | None = option(None, "Sample the target itself, with this many particles. 0 for none.")
     max_new_tokens: int = option(512, "The longest reply, unless a request says otherwise.")
+    stop: list[str] | None = option(None, "Texts that end a reply, unless a request has its own.")
     dtype: str | None = option(
         None,
         "The precision of the weights. By default float32 on a CPU, else the model's own.",
@@ -46,25 +42,7 @@ class HostingOptions(ParticleOptions):
             raise ValueError("--host is empty. Give 127.0.0.1 for this machine, or 0.0.0.0 to let others in.")
         check_whole("num_particles", self.num_particles, 0)
         check_whole("max_new_tokens", self.max_new_tokens, 1)
-
-    def load(self, limits: "Limits") -> "tuple[Scheduler, Settings]":
-        """The model's scheduler, and the default settings: those of the flags, else of the checkpoint."""
-        from ..serve.scheduler import Scheduler
-        from ..serve.settings import Settings
-        from .machine import load_for_inference
-
-        model, tokenizer = load_for_inference(self.model, self.dtype)
-        if tokenizer is None:
-            raise ValueError(f"{self.model} has no tokenizer. Save one into that folder with `save_pretrained`.")
-        for name in ("num_particles", "length_policy", "neutral_repeats"):
-            if getattr(self, name) is None:
-                setattr(self, name, getattr(model.generation_config, name, None))
-        if (self.num_particles or 0) > limits.max_rows:
-            raise ValueError(f"--num_particles is over the limit of {limits.max_rows} rows for a request. Lower it.")
-        temperature = round(float(model.resolve_temperatures(self.long_horizon_temperature, 1)), 6)
-        particles = self.particle_options(model.config)
-        settings = Settings(self.max_new_tokens, temperature, self.temperature, self.num_particles or 0, **particles)
-        return Scheduler(model, tokenizer, limits), settings
+        self.stop = PromptOptions(stop=self.stop).stop
 
 
 @dataclass
@@ -78,11 +56,16 @@ class ServeOptions(HostingOptions):
     )
     max_rows: int = option(64, "Limit on a request's prompts times n times particles, and on the rows of a batch.")
     max_queue: int = option(64, "Limit on the requests that wait. Further ones get status 429.")
+    max_batch_tokens: int | None = option(
+        None, "Limit on the tokens that running replies may hold. By default 32,768, or 4 times --max_length."
+    )
+    cache_tokens: int = option(8192, "Tokens of earlier requests to keep, for prompts that begin with them.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, least in (("max_length", 2), ("max_rows", 1), ("max_queue", 1)):
+        for name, least in (("max_length", 2), ("max_rows", 1), ("max_queue", 1), ("max_batch_tokens", 2)):
             check_whole(name, getattr(self, name), least)
+        check_whole("cache_tokens", self.cache_tokens, 0)
         if self.api_key is None:
             self.api_key = os.environ.get(_KEY_VARIABLE)
         if self.api_key is not None and (not self.api_key or self.api_key != self.api_key.strip()):
@@ -92,23 +75,24 @@ class ServeOptions(HostingOptions):
 def run(argv: list[str]) -> None:
     options = parse_options(argv, "serve", ServeOptions)
     api = import_extra("serve.api")
-    import torch
-
-    from ..lm.generate_options import warn_about_training
     from ..serve.listening import address, is_local, listen, web_server
-    from ..serve.scheduler import Limits
+    from ..serve.scheduler import Limits, Scheduler
+    from .machine import load_llm
 
+    defaults = options.sampling_params()
+    limits = Limits(**{spec.name: getattr(options, spec.name) for spec in fields(Limits)})
     with listen(options.host, options.port) as listener:
         url = address(listener)
         if options.api_key is None and not is_local(url):
             warnings.warn(f"Anyone who can reach {url} can use this model. Set {_KEY_VARIABLE}.", stacklevel=1)
-        scheduler, defaults = options.load(Limits(options.max_length, options.max_rows, options.max_queue))
-        if not defaults.num_particles:
-            warn_about_training(scheduler.model.config, torch.tensor([defaults.long_horizon_temperature]))
+        llm = load_llm(options.model, options.tokenizer, options.dtype)
         name = options.served_model_name or options.model
         requests = logging.getLogger("uvicorn.access")
         requests.addHandler(logging.StreamHandler())
         requests.setLevel(logging.INFO)
-        with scheduler:
+        with Scheduler(llm, limits) as scheduler:
+            app = api.Api(scheduler, name, defaults).app()
+            if remark := llm.remark(defaults):
+                warnings.warn(remark, stacklevel=1)
             print(f"Serving {name} at {url}/v1", flush=True)
-            web_server(api.Api(scheduler, name, defaults).app(), listener, options.api_key).run([listener])
+            web_server(app, listener, options.api_key, scheduler.close).run([listener])

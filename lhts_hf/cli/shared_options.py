@@ -1,6 +1,7 @@
 """Flags that several commands have."""
 
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..data.options import PromptOptions
@@ -63,6 +64,15 @@ class ParticleOptions:
         return {"length_policy": policy, "neutral_repeats": repeats}
 
 
+def _read_schema(path: Path) -> str:
+    from ..data.decoding import read_text
+    from ..data.report import Report, shorten
+
+    if not path.is_file():
+        raise ValueError(f"--json_schema is neither a file nor a JSON object: {shorten(str(path))}.")
+    return read_text(path, Report())
+
+
 @dataclass
 class SamplingOptions(ParticleOptions):
     """The flags that parse into `SamplingParams`. A command adds its own for T, the length and stop strings."""
@@ -79,10 +89,13 @@ class SamplingOptions(ParticleOptions):
     min_p: float | None = option(None, "Rule out tokens with under this share of the likeliest one's probability.")
     marker: str | None = option(None, "How a vote reads a reply's answer, as in `lhts evaluate task`.")
     answer_pattern: str | None = option(None, "A regular expression. A vote reads only its last match, or its group.")
+    json_schema: str | None = option(None, "Replies are JSON that fits this schema: a file, or the schema itself.")
 
     def sampling_params(self, **overrides: object) -> "SamplingParams":
         """Every flag of this command that has the name of one of the settings, and then `overrides`."""
         from ..lm.sampling_params import SamplingParams
 
         given: Json = {spec.name: getattr(self, spec.name, None) for spec in fields(SamplingParams)} | overrides
+        if isinstance(schema := given["json_schema"], str) and not schema.lstrip().startswith("{"):
+            given["json_schema"] = _read_schema(Path(schema))
         return SamplingParams(**{name: value for name, value in given.items() if value is not None})

@@ -79,15 +79,15 @@ class RowTokenizer:
     empty_prompt: list[int] = field(default_factory=list)
     _logged: list[str] = field(default_factory=list, init=False, repr=False, compare=False)
 
-    def __call__(self, row: Row, where: str = "The data") -> Iterator[dict[str, Any]]:
-        """Tokenize a row of any layout. `where` names it in errors and warnings."""
-        report = Report()
+    def __call__(self, row: Row, where: str = "The data", remarks: Report | None = None) -> Iterator[dict[str, Any]]:
+        """Tokenize a row of any layout. `where` names it in errors. Warnings go to `remarks`, or else to the log."""
+        report = remarks or Report()
         row = clean_row(row, where, Wanted(), report)
         empty = empty_column(row)
         is_useless = self.prompt_length is None and empty is not None and not row[empty]
         prompt, completion = ([], []) if is_useless else self._parts(row, where, report)
         for remark in report.notes:
-            if remark not in self._logged:
+            if remarks is None and remark not in self._logged:
                 self._logged.append(remark)
                 logger.warning("%s: %s", where, remark)
         if wrong := [token for token in prompt + completion if not 0 <= token < self.vocabulary_size]:

@@ -15,6 +15,7 @@ from ..lm.model_prefix import check_context, pad_left
 from ..lm.sampling_params import SamplingParams
 from ..lm.sampling_rules import PoolState, Rules, final_tokens
 from .backend import Backend
+from .grammars import GrammarMask, json_reply
 from .left_out import WithBound, warn_if_large, with_bound
 from .processors import Penalized, has_penalties, processors_for
 from .replies import Prompt, Reply, choose_reply, numbered
@@ -101,6 +102,7 @@ class Engine:
         streams: bool = False,
         keeps_special: bool = False,
         length_cost: float | None = None,
+        grammar: str | None = None,
     ) -> Request:
         """Start on `prompts` at the next step.
 
@@ -108,12 +110,16 @@ class Engine:
             streams: give text as it becomes final. Particles then bound their delay, which can change their reply.
             keeps_special: leave special tokens in the text.
             length_cost: mu, if the caller has it from `Backend.length_cost`.
+            grammar: the rules that a reply must fit, in place of `params.json_schema`. See grammars.py.
         """
         backend = self.backend
         params = params.resolved(backend.config, backend.defaults)
         prompts = numbered(prompts)
         check_prompts(backend, prompts, params)
         backend.check_room(len(prompts), params.branches)
+        if grammar is None and params.json_schema is not None:
+            grammar = json_reply(str(params.json_schema))
+        mask = None if grammar is None else GrammarMask(backend, grammar, prompts)
         tokens = [prompt.tokens for prompt in prompts]
         temperature = params.long_horizon_temperature or 1.0
         if length_cost is None:
@@ -127,7 +133,7 @@ class Engine:
         rules = Rules(
             params.max_new_tokens,
             () if params.ignore_eos else backend.end_token_ids,
-            process=processors_for(params, backend),
+            process=processors_for(params, backend, mask),
             should_stop=StopStrings(beginnings) if params.stop else None,
             uniforms=uniforms,
             length_costs=None if length_cost is None else torch.full((len(prompts),), length_cost),

@@ -11,6 +11,7 @@ from ..data.columns import Row
 from ..data.prompting import Prompter, PromptOptions
 from ..data.question_files import Questions, read_questions
 from ..data.questions import Question
+from ..data.report import Report
 from ..data.rows import is_chat
 from ..data.tokenizing import RowTokenizer
 from ..lm.generate_options import particles_remark, training_remark
@@ -89,9 +90,9 @@ class LLM:
 
     # The rest is the package's own interface, and not the public one.
 
-    def tokenize(self, row: Row, where: str = "The prompt") -> Prompt:
+    def tokenize(self, row: Row, where: str = "The prompt", remarks: Report | None = None) -> Prompt:
         """The whole prompt of a row of data: a text, a prompt, messages or `input_ids`."""
-        return Prompt(next(self._rows(row, where))["input_ids"], is_chat=is_chat(row), where=where)
+        return Prompt(next(self._rows(row, where, remarks))["input_ids"], is_chat=is_chat(row), where=where)
 
     def ask(self, prompter: Prompter, questions: Iterable[Question]) -> list[Prompt]:
         """The prompt of each question, with its choices for a vote, and with equal prompts told apart."""

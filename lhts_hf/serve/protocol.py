@@ -1,65 +1,74 @@
-"""The bodies of OpenAI's requests. What we cannot do is refused by name."""
+"""The bodies of OpenAI's requests, and how they parse into `SamplingParams`. What we cannot do is refused by name."""
 
-from dataclasses import replace
-from typing import Annotated, ClassVar, Literal, Self
+from dataclasses import fields, replace
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
+from ..answers.reading import MARKERS
 from ..data.report import shorten, suggestion
 from ..files import Json
-from .listening import ApiError
-from .settings import Settings
+from ..lm.sampling_params import SAMPLERS, SamplingParams
+from .errors import ApiError
 
 MAX_STOP_STRINGS = 16
+MAX_LOGPROBS = 128
 _Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 _Count = Annotated[int, Field(ge=1)]
 _Whole = Annotated[int, Field(ge=0)]
 _Share = Annotated[float, Field(ge=0, le=1)]
-_PASSED_ON = {"long_horizon_temperature", "temperature", "num_particles", "length_policy", "neutral_repeats"}
-_PASSED_ON |= {"top_k", "top_p", "min_p", "seed", "stream"}
-# Parameters that we lack, each with the value that asks for nothing. Many clients send those unasked.
-_UNSUPPORTED: Json = {
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Logprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+_ONE_FAULT = Field(fail_fast=True)  # a list stops at its first fault. Describing half a million takes seconds.
+_Ids = Annotated[list[int], _ONE_FAULT]
+# Fields that ask nothing of the model: labels, and hints about billing, storage and speed
+_IGNORED = {"user", "metadata", "service_tier", "safety_identifier", "store", "prediction", "request_id", "priority"}
+_IGNORED |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"}
+# Fields that we lack, or that one route lacks, each with the value that asks for nothing. Clients send those unasked.
+_NEUTRAL: Json = {
     "best_of": 1,
     "echo": False,
-    "frequency_penalty": 0,
-    "logit_bias": {},
+    "min_tokens": 0,
     "modalities": ["text"],
     "parallel_tool_calls": True,
-    "presence_penalty": 0,
-    "repetition_penalty": 1,
-    "response_format": {"type": "text"},
-    "store": False,
+    "skip_special_tokens": True,
     "suffix": "",
+    "verbosity": "medium",
 }
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
-
-
 class _Open(BaseModel):
-    """Other keys go to the chat template."""
+    """An object whose other keys go to the chat template, or ask for nothing."""
 
     model_config = ConfigDict(strict=True, extra="allow")
 
 
-class _StreamOptions(_Strict):
+class _StreamOptions(_Open):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
 
 
 class _Function(_Open):
     name: str
 
 
+class _Definition(_Function):
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
 class _Tool(_Open):
+    type: Literal["function"]
+    function: _Definition
+
+
+class _NamedChoice(_Open):
     type: Literal["function"]
     function: _Function
 
 
 class _Call(_Function):
-    arguments: str | dict[str, object]
+    arguments: str | dict[str, Any]
 
 
 class _ToolCall(_Open):
@@ -73,32 +82,23 @@ class _TextPart(_Open):
 
 class _Message(_Open):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[_TextPart] | str | None = None
-    tool_calls: list[_ToolCall] | None = None
+    content: Annotated[list[_TextPart], _ONE_FAULT] | str | None = None
+    tool_calls: Annotated[list[_ToolCall], _ONE_FAULT] | None = None
 
 
-class Body(_Strict):
-    """What chat and text completions share. None leaves the server's default."""
+class _NamedSchema(_Open):
+    given: dict[str, Any] = Field(alias="schema")
 
-    unsupported: ClassVar[Json] = _UNSUPPORTED
+
+class _ResponseFormat(_Open):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
     model: str | None = None
-    long_horizon_temperature: Annotated[float, Field(ge=1e-6, le=1e6)] | None = None
-    num_particles: _Whole | None = None
-    length_policy: Literal["stepwise", "neutral", "exact"] | None = None
-    neutral_repeats: Annotated[int, Field(ge=0, le=1000)] | None = None
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_k: _Whole | None = None
-    top_p: _Share | None = None
-    min_p: _Share | None = None
-    max_tokens: _Count | None = None
-    max_completion_tokens: _Count | None = None
-    n: _Count = 1
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[list[_Stop], Field(max_length=MAX_STOP_STRINGS)] | _Stop | None = None
-    stream: bool = False
-    stream_options: _StreamOptions | None = None
-    user: str | None = None  # the client's own label, which asks for nothing
 
     @classmethod
     def read(cls, data: bytes) -> Self:
@@ -108,46 +108,164 @@ class Body(_Strict):
             raise ApiError(400, f"The body is not valid JSON: {error}.") from None
         if not isinstance(given, dict):
             raise ApiError(400, "The body must be a JSON object.")
-        asked = {key: value for key, value in given.items() if value is not None and value != cls.unsupported.get(key)}
+        asked = {name: value for name, value in given.items() if value is not None and value != _NEUTRAL.get(name)}
+        asked = {name: value for name, value in asked.items() if name not in _IGNORED}
         for name in asked:
             if name not in cls.model_fields:
-                hint = "" if name in cls.unsupported else suggestion(name[:100], cls.model_fields)
+                hint = "" if name in _NEUTRAL else suggestion(name[:100], cls.model_fields)
                 message = f"This server does not support {shorten(name)}. Remove it.{hint}"
                 raise ApiError(400, message, name[:100], "unsupported_parameter")
         try:
             return cls.model_validate(asked)
         except ValidationError as error:
-            # Each branch of a union reports. One that got past the value's type has the most to say.
-            fault = max(error.errors(), key=lambda fault: (not fault["type"].endswith("_type"), len(fault["loc"])))
+            # Each branch of a union reports. The one that got furthest has the most to say.
+            fault = max(error.errors(), key=_progress)
             place = ".".join(str(part) for part in fault["loc"] if str(part).isalnum() or str(part).isidentifier())
             found = "" if fault["type"] == "missing" else f", but it is {shorten(fault['input'])}"
             raise ApiError(400, f"`{place}`: {fault['msg']}{found}.", str(fault["loc"][0]), "invalid_value") from None
 
-    def settings(self, defaults: Settings, room: int) -> Settings:
+
+def _progress(fault: Any) -> tuple[object, ...]:
+    places = [part for part in fault["loc"] if isinstance(part, int)]
+    return not fault["type"].endswith("_type"), places, len(fault["loc"])
+
+
+class SamplingBody(_Body):
+    """What chat and text completions share. None leaves the server's default."""
+
+    sampler: str | None = None
+    long_horizon_temperature: Annotated[float, Field(ge=1e-6, le=1e6)] | None = None
+    num_particles: _Whole | None = None
+    length_policy: Literal["stepwise", "neutral", "exact"] | None = None
+    neutral_repeats: Annotated[int, Field(ge=0, le=1000)] | None = None
+    marker: str | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None  # vLLM's clients send -1 for none
+    top_p: _Share | None = None
+    min_p: _Share | None = None
+    frequency_penalty: _Penalty | None = None
+    presence_penalty: _Penalty | None = None
+    repetition_penalty: Annotated[float, Field(gt=0, le=100)] | None = None
+    logit_bias: dict[str, Any] | None = None
+    ignore_eos: bool | None = None
+    response_format: _ResponseFormat | None = None
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+    n: _Count = 1
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    stop: Annotated[list[_Stop], Field(max_length=MAX_STOP_STRINGS), _ONE_FAULT] | _Stop | None = None
+    stream: bool = False
+    stream_options: _StreamOptions | None = None
+    return_tokens_as_token_ids: bool = False
+
+    def alternatives(self) -> int | None:
+        """`SamplingParams.logprobs`, which the two routes spell differently."""
+        raise NotImplementedError
+
+    def params(self, defaults: SamplingParams, room: int) -> SamplingParams:
         """The server's `defaults`, changed by this body. A default length gives way to the `room` after the prompt."""
-        given = self.model_dump(include=_PASSED_ON, exclude_none=True)
-        if not given.get("num_particles", defaults.num_particles) and (self.length_policy or self.neutral_repeats):
-            name = "length_policy" if self.length_policy else "neutral_repeats"
-            raise ApiError(400, f"`{name}` has an effect only with `num_particles`. Add that, or remove this.", name)
+        self._check()
+        names = {spec.name for spec in fields(SamplingParams)}
+        given = self._defaults_dropped(defaults) | self.model_dump(include=names, exclude_none=True)
+        given["max_new_tokens"] = self.max_tokens or self.max_completion_tokens or min(defaults.max_new_tokens, room)
+        given["max_new_tokens"] = max(1, given["max_new_tokens"])
+        given["logprobs"] = self.alternatives()
+        given["logit_bias"] = self._biases()
+        if self.top_k is not None:
+            given["top_k"] = max(0, self.top_k)
+        if self.seed is not None:
+            given["seed"] = self.seed % 2**64
+        if (wanted := self.response_format) is not None:
+            named = wanted.json_schema.given if wanted.json_schema else None
+            given["json_schema"] = {"text": None, "json_object": {"type": "object"}, "json_schema": named}[wanted.type]
+        return replace(defaults, **given)
+
+    def _check(self) -> None:
         if self.stream_options and not self.stream:
             raise ApiError(400, "`stream_options` needs `stream`.", "stream_options")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise ApiError(400, "`max_tokens` and `max_completion_tokens` differ. Give one.", "max_tokens")
+        if self.marker not in (None, *MARKERS):  # a file or a module would be code of the client's choosing
+            raise ApiError(400, f"`marker` must be one of {', '.join(MARKERS)}, not {shorten(self.marker)}.", "marker")
+        if self.sampler not in (None, *SAMPLERS):
+            message = f"`sampler` must be one of {', '.join(SAMPLERS)}, not {shorten(self.sampler)}."
+            raise ApiError(400, message, "sampler")
+        if 0 < (self.temperature or 0) < 1e-6:
+            raise ApiError(400, f"`temperature` must be 0, or at least 1e-6, not {self.temperature}.", "temperature")
+        if self.response_format and self.response_format.type == "json_schema" and not self.response_format.json_schema:
+            raise ApiError(400, "`response_format` needs `json_schema`, with a `schema` in it.", "response_format")
+
+    def _defaults_dropped(self, defaults: SamplingParams) -> Json:
+        """The server's settings that would undo what this body asks for, each as None."""
+        dropped: Json = {}
+        own = SAMPLERS.get(str(defaults.sampler))
+        if own and self.num_particles is not None and own.is_wide != (self.num_particles > 0):
+            dropped["sampler"] = None
+        if self.sampler not in (None, defaults.sampler) and SAMPLERS[str(self.sampler)].long_horizon is None:
+            dropped["long_horizon_temperature"] = None  # it would multiply the ordinary temperature
         if self.length_policy == "exact":
-            given.setdefault("neutral_repeats", 0)
-        length = self.max_tokens or self.max_completion_tokens or max(1, min(defaults.max_new_tokens, room))
-        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
-        return replace(defaults, **given, max_new_tokens=length, stop=stop)
+            dropped["neutral_repeats"] = None
+        if self.marker is not None:
+            dropped["answer_pattern"] = None
+        return dropped
+
+    def _biases(self) -> dict[int, float]:
+        for token, bias in (self.logit_bias or {}).items():
+            is_id = token.isdecimal() and len(token) < 10
+            if not is_id or type(bias) not in (int, float) or not -100 <= bias <= 100:
+                problem = f"not {shorten(token)} to {shorten(bias)}"
+                message = f"`logit_bias` must map token ids to numbers from -100 to 100, {problem}."
+                raise ApiError(400, message, "logit_bias", "invalid_value")
+        return {int(token): bias for token, bias in (self.logit_bias or {}).items()}
 
 
-class ChatBody(Body):
-    unsupported: ClassVar[Json] = {**_UNSUPPORTED, "logprobs": False, "top_logprobs": 0}
+class ChatBody(SamplingBody):
+    messages: Annotated[list[_Message], Field(min_length=1), _ONE_FAULT]
+    tools: Annotated[list[_Tool], _ONE_FAULT] = []
+    tool_choice: _NamedChoice | Literal["auto", "none", "required"] = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    logprobs: bool = False
+    top_logprobs: _Logprobs = 0
 
-    messages: Annotated[list[_Message], Field(min_length=1)]
-    tools: list[_Tool] = []
-    tool_choice: Literal["auto", "none"] = "auto"
-    chat_template_kwargs: dict[str, object] = {}
+    def alternatives(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "`top_logprobs` needs `logprobs: true`.", "top_logprobs")
+        return self.top_logprobs if self.logprobs else None
 
 
-class CompletionBody(Body):
-    prompt: str | Annotated[list[str] | list[int] | list[list[int]], Field(min_length=1)]
+class CompletionBody(SamplingBody):
+    prompt: (
+        str
+        | Annotated[list[str], Field(min_length=1), _ONE_FAULT]
+        | Annotated[list[int], Field(min_length=1), _ONE_FAULT]
+        | Annotated[list[_Ids], Field(min_length=1), _ONE_FAULT]
+    )
+    max_tokens: _Whole | None = None
+    logprobs: _Logprobs | None = None
+    echo: bool = False
+
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+    def params(self, defaults: SamplingParams, room: int) -> SamplingParams:
+        """With `max_tokens: 0` one token is still drawn, and then left out."""
+        if self.max_tokens == 0 and not self.echo:
+            raise ApiError(400, "`max_tokens` must be at least 1, unless `echo` asks for the prompt.", "max_tokens")
+        return super().params(defaults, 1 if self.max_tokens == 0 else room)
+
+    def prompts(self) -> list[str | list[int]]:
+        """`prompt` is a text or token ids, or a list of either."""
+        given = [self.prompt] if isinstance(self.prompt, str) else self.prompt
+        ids = [item for item in given if isinstance(item, int)]
+        return [ids] if ids else [item for item in given if not isinstance(item, int)]
+
+
+class TokenizeBody(_Body):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(_Body):
+    tokens: _Ids

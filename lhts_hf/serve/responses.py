@@ -2,51 +2,135 @@
 
 import time
 import uuid
-from collections.abc import AsyncIterator
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 from ..files import Json
-from .jobs import Job, Update
+from ..inference.engine import Update
+from ..inference.token_scores import TokenScore
+from .logprobs import LogprobWriter
+from .messages import MessageFormat, MessageReader
+from .prompts import Asked
+from .protocol import SamplingBody
+from .scheduler import Job
 
 
-class Answer:
+@dataclass(kw_only=True, eq=False)
+class Answer(ABC):
     """The response to one job. Its key `lhts` says what the request was decoded with, and holds any warnings."""
 
-    def __init__(self, job: Job, model_name: str, remarks: list[str]) -> None:
-        self.job = job
-        prefix = "chatcmpl" if job.is_chat else "cmpl"
-        chat_kind = "chat.completion.chunk" if job.settings.stream else "chat.completion"
-        self.heading = {
-            "id": f"{prefix}-{uuid.uuid4().hex}",
-            "object": chat_kind if job.is_chat else "text_completion",
-            "created": int(time.time()),
-            "model": model_name,
-        }
-        names = ["long_horizon_temperature", "num_particles"]
-        names += ["length_policy", "neutral_repeats"] if job.settings.num_particles else []
-        self.details = {"lhts": {**{name: getattr(job.settings, name) for name in names}, "warnings": remarks}}
+    id_prefix: ClassVar[str]
+    kinds: ClassVar[tuple[str, str]]  # of a whole response, and of a chunk
 
-    def _choice(self, update: Update, **message: str) -> Json:
-        key = "delta" if self.job.settings.stream else "message"
-        content = {key: {**message, "content": update.text}} if self.job.is_chat else {"text": update.text}
-        return {"index": update.choice, **content, "logprobs": None, "finish_reason": update.finish_reason}
+    body: SamplingBody
+    job: Job  # with `body.n` copies of each prompt
+    asked: list[Asked]
+    model_name: str
+    settings: Json
+    remarks: list[str]
+    writer: LogprobWriter | None
+    written: int = 0  # tokens of the replies that have ended
 
-    def _usage(self, written: int) -> Json:
-        read = sum(map(len, self.job.prompts))
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    @abstractmethod
+    def _choice(self, update: Update, is_first: bool) -> Json | None:
+        """The keys of a choice that hold an update's news. None if it has none to show yet."""
 
-    async def whole(self) -> Json:
-        replies = sorted([update async for update in self.job.updates()])  # with no stream, each has one update
-        choices = [self._choice(reply, role="assistant") for reply in replies]
-        usage = self._usage(sum(len(reply.tokens) for reply in replies))
-        return {**self.heading, "choices": choices, "usage": usage, **self.details}
+    @property
+    def usage(self) -> Json:
+        read = sum(len(asked.tokens) for asked in self.asked)
+        return {"prompt_tokens": read, "completion_tokens": self.written, "total_tokens": read + self.written}
 
-    async def chunks(self, with_usage: bool) -> AsyncIterator[Json]:
-        heading = {**self.heading, **({"usage": None} if with_usage else {})}
-        for choice in range(self.job.choices):
-            yield {**heading, "choices": [self._choice(Update(choice, ""), role="assistant")], **self.details}
-        written = 0
+    def _heading(self) -> Json:
+        names = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "object": self.kinds[self.body.stream]}
+        return {**names, "created": int(time.time()), "model": self.model_name}
+
+    def _details(self) -> Json:
+        return {"lhts": {**self.settings, "warnings": list(dict.fromkeys(self.remarks))}}
+
+    async def _choices(self) -> AsyncIterator[Json]:
+        begun = set()
         async for update in self.job.updates():
-            written += len(update.tokens)
-            yield {**heading, "choices": [self._choice(update)]}
+            self.written += len(update.reply.tokens) if update.reply else 0
+            ending = update.reply.finish_reason if update.reply else None
+            if (news := self._choice(update, update.index not in begun)) is not None:
+                begun.add(update.index)
+                yield {"index": update.index, "logprobs": None, "finish_reason": ending, **news}
+
+    async def whole(self) -> AsyncIterator[Json]:
+        """The response, as a stream of one."""
+        heading = self._heading()
+        choices = sorted([choice async for choice in self._choices()], key=lambda choice: choice["index"])
+        yield {**heading, "choices": choices, "usage": self.usage, **self._details()}
+
+    async def chunks(self) -> AsyncIterator[Json]:
+        """The first comes with the first text. It has the key `lhts`, and so has any that brings a new warning."""
+        with_usage = self.body.stream_options and self.body.stream_options.include_usage
+        heading = {**self._heading(), **({"usage": None} if with_usage else {})}
+        told = None
+        async for choice in self._choices():
+            details = self._details()
+            yield {**heading, "choices": [choice], **({} if details == told else details)}
+            told = details
         if with_usage:
-            yield {**heading, "choices": [], "usage": self._usage(written)}
+            yield {**heading, "choices": [], "usage": self.usage}
+
+
+@dataclass(kw_only=True, eq=False)
+class ChatAnswer(Answer):
+    id_prefix = "chatcmpl"
+    kinds = ("chat.completion", "chat.completion.chunk")
+
+    form: MessageFormat
+    _readers: dict[int, MessageReader] = field(default_factory=dict)
+
+    def _choice(self, update: Update, is_first: bool) -> Json | None:
+        if update.index not in self._readers:
+            self._readers[update.index] = MessageReader(self.form)
+        reader = self._readers[update.index]
+        delta = reader.read(update.text, is_last=update.reply is not None)
+        if not (delta or update.logprobs or update.reply):
+            return None
+        message = {**({"role": "assistant"} if is_first else {}), "content": "", **delta}
+        if not self.body.stream and reader.calls:
+            message["content"] = message["content"] or None
+            for call in message["tool_calls"]:
+                del call["index"]
+        news: Json = {"delta" if self.body.stream else "message": message}
+        if self.writer:
+            news["logprobs"] = self.writer.for_chat(update.logprobs)
+        if reader.fault and reader.fault not in self.remarks:
+            self.remarks.append(reader.fault)
+        if reader.calls and update.reply and update.reply.finish_reason == "stop":
+            news["finish_reason"] = "tool_calls"
+        return news
+
+
+@dataclass(kw_only=True, eq=False)
+class TextAnswer(Answer):
+    id_prefix = "cmpl"
+    kinds = ("text_completion", "text_completion")
+
+    echoes: list[str] | None  # each prompt's text, if it is to open its replies
+    echoed_scores: list[Sequence[TokenScore | int]] = field(default_factory=list)
+    _offsets: dict[int, int] = field(default_factory=dict)
+
+    def _choice(self, update: Update, is_first: bool) -> Json:
+        text = update.text
+        scores: list[TokenScore | int] = list(update.logprobs)
+        news: Json = {}
+        if self.body.max_tokens == 0:
+            text = ""
+            scores = []
+            news["finish_reason"] = "length"
+            self.written = 0
+        if is_first and self.echoes:
+            text = self.echoes[update.index // self.body.n] + text
+            scores[:0] = self.echoed_scores[update.index // self.body.n] if self.writer else []
+        if self.writer:
+            offset = self._offsets.get(update.index, 0)
+            news["logprobs"] = self.writer.for_text(scores, offset)
+            tokens = (score if isinstance(score, int) else score.token for score in scores)
+            self._offsets[update.index] = offset + sum(map(self.writer.length_of, tokens))
+        return {"text": text, **news}
