@@ -1,10 +1,21 @@
 """Servers of tiny models, each in a thread on a free port of 127.0.0.1."""
 
+import http.client
+import json
 import threading
 import time
 from contextlib import contextmanager
+from dataclasses import dataclass
 
+import openai
+
+from lhts_hf import LLM, SamplingParams
+from lhts_hf.serve.api import Api
 from lhts_hf.serve.listening import address, listen, web_server
+from lhts_hf.serve.scheduler import Limits, Scheduler
+
+NAME = "me/tiny"
+CHAT = [{"role": "user", "content": "hi"}]
 
 
 def wait_until(condition):
@@ -28,6 +39,37 @@ def hosting(app, api_key=None):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@dataclass
+class Served:
+    llm: LLM
+    scheduler: Scheduler
+    url: str
+    client: openai.OpenAI
+
+    def complete(self, prompt="abc", stream=False, **body):
+        return self.client.completions.create(model=NAME, prompt=prompt, stream=stream, extra_body=body)
+
+    def chat(self, messages=CHAT, stream=False, **body):
+        return self.client.chat.completions.create(model=NAME, messages=messages, stream=stream, extra_body=body)
+
+    def send(self, body, path="/v1/completions", method="POST", **headers):
+        """An open connection, on which a request was sent."""
+        connection = http.client.HTTPConnection(self.url.removeprefix("http://"))
+        connection.request(method, path, body if isinstance(body, bytes) else json.dumps(body), headers)
+        return connection
+
+
+@contextmanager
+def serving(llm, api_key=None, limits=None, **defaults):
+    """`lhts serve` on `llm`, with a client. `defaults` are its sampling flags."""
+    with Scheduler(llm, limits or Limits()) as scheduler:
+        app = Api(scheduler, NAME, SamplingParams(**{"max_new_tokens": 12, **defaults})).app()
+        with hosting(app, api_key) as url:
+            client = openai.OpenAI(base_url=f"{url}/v1", api_key=api_key or "none", max_retries=0)
+            yield Served(llm, scheduler, url, client)
+            client.close()
 
 
 class Gate:

@@ -105,7 +105,7 @@ class _Waiting:
 
 
 class Scheduler:
-    """Decodes jobs side by side while it is open as a context manager. A reply joins at the next step if it has room."""
+    """Decodes jobs side by side while it is open as a context manager. A reply with room joins at the next step."""
 
     def __init__(self, llm: LLM, limits: Limits) -> None:
         self.llm = llm

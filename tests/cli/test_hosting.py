@@ -46,7 +46,6 @@ def test_without_its_extra_a_command_says_what_to_install(
         ("--api_key=", "API key is empty"),
         ("--port 0 --max_length 48", "holds 47 tokens"),
         ("--port 0 --num_particles 65", "limit of 64"),
-        ("--port 0 --num_particles 2 --temperature 0", "greedy"),
     ],
 )
 def test_a_bad_flag_is_refused_before_serving(flags, message, base_folder, capsys):

@@ -1,195 +1,143 @@
-"""The server, through OpenAI's own client."""
+"""The server's routes and fields, through OpenAI's own client."""
 
-import http.client
 import json
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from types import SimpleNamespace
 
 import openai
 import pytest
 import tiny
 import torch
-from serving import Gate, hosting, wait_until
+from serving import CHAT, NAME, Gate, serving
 
-from lhts_hf import LHTSForCausalLM
-from lhts_hf.serve.api import Api
-from lhts_hf.serve.scheduler import WORKERS, Limits, Scheduler
-from lhts_hf.serve.settings import Settings
+from lhts_hf import LLM, SamplingParams
+from lhts_hf.lm.sampling_params import SAMPLERS
 
-CHAT = [{"role": "user", "content": "hi"}]
-TOOLS = [{"type": "function", "function": {"name": "clock", "parameters": {}}}]
 TOKENIZER = tiny.tokenizer()
-
-
-@contextmanager
-def serving(model, tokenizer=TOKENIZER, api_key=None, limits=None, **defaults):
-    with Scheduler(model, tokenizer, limits or Limits()) as scheduler:
-        app = Api(scheduler, "me/tiny", Settings(**{"max_new_tokens": 12, **defaults})).app()
-        with hosting(app, api_key) as url:
-            client = openai.OpenAI(base_url=f"{url}/v1", api_key=api_key or "none", max_retries=0)
-            yield SimpleNamespace(model=model, scheduler=scheduler, client=client, host=url.removeprefix("http://"))
-            client.close()
+TOOLS = [{"type": "function", "function": {"name": "clock", "parameters": {}}}]
 
 
 @pytest.fixture(scope="module")
 def server():
-    with serving(tiny.learned("llama"), limits=Limits(max_queue=16)) as running:
+    with serving(LLM(tiny.learned("llama"), tokenizer=TOKENIZER)) as running:
         yield running
 
 
-def complete(server, prompt="abc", stream=False, **body):
-    return server.client.completions.create(model="me/tiny", prompt=prompt, stream=stream, extra_body=body)
+def get(server, path):
+    return server.send(b"", path, "GET").getresponse().read().decode()
 
 
-def chat(server, messages=CHAT, stream=False, **body):
-    return server.client.chat.completions.create(model="me/tiny", messages=messages, stream=stream, extra_body=body)
-
-
-def send(server, body, path="/v1/completions", method="POST", **headers):
-    """An open connection, on which a request was sent."""
-    connection = http.client.HTTPConnection(server.host)
-    connection.request(method, path, body if isinstance(body, bytes) else json.dumps(body), headers)
-    return connection
-
-
-def generated(model, prompt, seed=0, **options):
-    ids = torch.tensor([TOKENIZER(prompt).input_ids])
-    torch.manual_seed(seed)
-    return model.generate(ids, **{"max_new_tokens": 12, "pad_token_id": 0, **options})[0, ids.shape[1] :]
-
-
-def text_of(tokens):
-    return TOKENIZER.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-
-def test_greedy_replies_are_those_of_generate(server):
-    settings = {"long_horizon_temperature": 0.4, "temperature": 0}
-    reply = chat(server, **settings)
-    tokens = generated(server.model, "u:hi<end>\na:", **settings)
-    assert (reply.choices[0].message.role, reply.choices[0].message.content) == ("assistant", text_of(tokens))
-    assert reply.choices[0].finish_reason == ("stop" if tokens[-1] == tiny.END else "length")
-    assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (8, 8 + len(tokens))
-    texts = [text_of(generated(server.model, prompt, **settings)) for prompt in ("abc", "d")]
-    choices = complete(server, ["abc", "d"], n=2, **settings).choices
-    assert [(choice.index, choice.text) for choice in choices] == list(enumerate([texts[0]] * 2 + [texts[1]] * 2))
-    assert complete(server, TOKENIZER("abc").input_ids, **settings).choices[0].text == texts[0]
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_every_sampler_gives_the_replies_of_llm(server, sampler):
+    settings = {"sampler": sampler, "long_horizon_temperature": 0.6, "num_particles": 3, "seed": 4, "stop": "A"}
+    params = SamplingParams(max_new_tokens=12, **settings)
+    expected = server.llm.generate(["abc", "abc", "d", "d"], params)
+    reply = server.complete(["abc", "d"], n=2, **settings)
+    assert [(c.text, c.finish_reason) for c in reply.choices] == [(r.text, r.finish_reason) for r in expected]
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (4, sum(len(r.tokens) for r in expected))
+    assert reply.lhts["sampler"] == sampler
+    assert server.chat(**settings).choices[0].message.content == server.llm.chat([CHAT], params)[0].text
+    assert server.complete(TOKENIZER.encode("abc"), **settings).choices[0].text == expected[0].text
 
 
 @pytest.mark.parametrize("option", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
 def test_each_truncation_acts(server, option):
-    assert complete(server, **option).choices[0].text == complete(server, temperature=0).choices[0].text
+    assert server.complete(**option).choices[0].text == server.complete(temperature=0).choices[0].text
 
 
-@pytest.mark.parametrize("policy", ["stepwise", "neutral", "exact"])
-def test_seeded_particles_are_those_of_generate(server, policy):
-    settings = {"long_horizon_temperature": 0.6, "num_particles": 4, "length_policy": policy}
-    settings["neutral_repeats"] = 0 if policy == "exact" else 1
-    for seed in range(3):
-        expected = text_of(generated(server.model, "abc", seed, **settings))
-        assert complete(server, seed=seed, **settings).choices[0].text == expected
+def test_particles_at_temperature_zero_are_the_search(server):
+    reply = server.complete(num_particles=3, long_horizon_temperature=0.4, temperature=0)
+    params = SamplingParams(sampler="search", num_particles=3, long_horizon_temperature=0.4, max_new_tokens=12)
+    assert (reply.lhts["sampler"], reply.choices[0].text) == ("search", server.llm.generate("abc", params)[0].text)
 
 
-def test_samples_follow_the_model_at_both_temperatures(server):
-    settings = {"long_horizon_temperature": 0.5, "temperature": 2, "max_tokens": 1, "n": 64}
-    texts = [choice.text for seed in range(12) for choice in complete(server, seed=seed, **settings).choices]
-    chances = (tiny.logits(server.model, TOKENIZER("abc").input_ids, 0.5)[-1] / 2).softmax(-1)
-    for token in chances.topk(3).indices:
-        assert texts.count(text_of([token])) / len(texts) == pytest.approx(float(chances[token]), abs=0.05)
+def test_without_a_seed_replies_differ(server):
+    assert len({server.complete(temperature=2).choices[0].text for _ in range(4)}) > 1
 
 
-@pytest.mark.parametrize("particles", [0, 3])
-def test_a_stream_adds_up_to_the_whole_reply(server, particles):
-    settings = {"long_horizon_temperature": 0.7, "num_particles": particles, "seed": 1, "n": 2}
-    whole = chat(server, **settings)
-    *chunks, last = chat(server, stream=True, stream_options={"include_usage": True}, **settings)
+@pytest.mark.parametrize("sampler", ["model", "particles", "beam", "vote"])
+def test_a_stream_adds_up_to_the_whole_reply(server, sampler):
+    settings = {"sampler": sampler, "seed": 1, "n": 2, "logprobs": True, "top_logprobs": 2}
+    whole = server.chat(**settings)
+    *chunks, last = server.chat(stream=True, stream_options={"include_usage": True}, **settings)
     for choice in whole.choices:
         own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
         assert own[0].delta.role == "assistant"
         assert "".join(part.delta.content for part in own) == choice.message.content
         assert [part.finish_reason for part in own] == [None] * (len(own) - 1) + [choice.finish_reason]
+        assert [entry for part in own for entry in part.logprobs.content] == choice.logprobs.content
     assert (last.choices, last.usage) == ([], whole.usage)
 
 
-def test_particles_stream_before_they_finish():
-    with serving(LHTSForCausalLM.from_base(tiny.base(eos_token_id=None))) as server, Gate(server.model) as gate:
+@pytest.mark.parametrize("particles", [0, 4])
+def test_the_first_chunk_has_the_first_text_and_comes_before_the_end(server, particles):
+    with Gate(server.llm.backend.model) as gate:
         gate.tickets.release(30)
-        with complete(server, stream=True, num_particles=4, max_tokens=40, seed=0) as stream:
-            first = next(chunk.choices[0] for chunk in stream if chunk.choices[0].text)
-            assert first.finish_reason is None
+        with server.complete(stream=True, num_particles=particles, max_tokens=40, ignore_eos=True, seed=0) as stream:
+            first = next(stream)
+    assert first.choices[0].text
+    assert first.choices[0].finish_reason is None
+    assert first.lhts["num_particles"] == particles
 
 
-@pytest.mark.parametrize("particles", [{"temperature": 0}, {"num_particles": 3, "top_k": 1}])
-def test_a_stop_string_ends_the_reply_and_is_never_sent(server, particles):
-    text = complete(server, temperature=0).choices[0].text
-    stop = text[3:6]
-    settings = {"stop": ["never", stop], **particles}
-    reply = complete(server, **settings)
-    assert (reply.choices[0].text, reply.choices[0].finish_reason) == (text[: text.index(stop)], "stop")
-    assert reply.usage.completion_tokens == text.index(stop) + 3
-    assert "".join(c.choices[0].text for c in complete(server, stream=True, **settings)) == reply.choices[0].text
+@pytest.mark.parametrize("sampler", ["greedy", "model_greedy"])
+def test_echo_gives_the_scores_of_the_model_that_ran(server, sampler):
+    settings = {"sampler": sampler, "long_horizon_temperature": 0.5, "logprobs": 3, "echo": True}
+    choice = server.complete("abcd", max_tokens=3, return_tokens_as_token_ids=True, **settings).choices[0]
+    ids = [int(name.removeprefix("token_id:")) for name in choice.logprobs.tokens]
+    assert (ids[:4], choice.text) == (TOKENIZER.encode("abcd"), TOKENIZER.decode(ids))
+    table = tiny.logits(server.llm.backend.model, [tiny.START, *ids], 1.0 if sampler == "greedy" else 0.5)
+    table = table.log_softmax(-1)[1:-1]
+    assert choice.logprobs.token_logprobs[0] is None
+    assert choice.logprobs.token_logprobs[1:] == pytest.approx(table[range(6), ids[1:]].tolist(), abs=1e-4)
+    for top, row, token in zip(choice.logprobs.top_logprobs[1:], table, ids[1:], strict=True):
+        expected = {f"token_id:{other}": float(row[other]) for other in [*row.topk(3).indices.tolist(), token]}
+        assert top == pytest.approx(expected, abs=1e-4)
+
+    alone = server.complete(ids[:4], max_tokens=0, **settings)
+    assert (alone.choices[0].text, alone.usage.completion_tokens) == ("abcd", 0)
+    assert (alone.choices[0].logprobs.tokens, alone.choices[0].logprobs.text_offset) == (list("abcd"), [0, 1, 2, 3])
+    streamed = [chunk.choices[0] for chunk in server.complete("abcd", stream=True, max_tokens=3, **settings)]
+    assert "".join(part.text for part in streamed) == choice.text
+    assert [offset for part in streamed for offset in part.logprobs.text_offset] == list(range(7))
 
 
-def test_requests_at_the_same_time_keep_their_own_temperatures_and_seeds(server):
-    bodies = [{"prompt": "abcd"[: 1 + i % 4], "long_horizon_temperature": 0.1 + i / 8} for i in range(16)]
-    kinds = [{"temperature": 0}, {"num_particles": 2, "top_k": 1}, {"seed": 5}, {"seed": 5, "num_particles": 3}]
-    bodies = [{**body, **kinds[i // 4], "max_tokens": 20 - i} for i, body in enumerate(bodies)]
-    alone = [complete(server, **body).choices[0].text for body in bodies]
-    state = torch.get_rng_state()
-    with ThreadPoolExecutor(16) as pool, Gate(server.model) as gate:
-        replies = []
-        for body in reversed(bodies):
-            replies.append(pool.submit(complete, server, **body))
-            wait_until(lambda: sum(server.scheduler.load().values()) == len(replies))
-            wait_until(lambda: server.scheduler.load()["running"] == min(len(replies), WORKERS))
-        gate.open()
-        assert [reply.result().choices[0].text for reply in reversed(replies)] == alone
-    assert 4 in gate.rows  # the greedy ones shared a batch
-    assert torch.equal(state, torch.get_rng_state())
+def test_biases_and_penalties_reach_the_sampler(server):
+    bias = {str(TOKENIZER.convert_tokens_to_ids("z")): 100}
+    assert server.complete(logit_bias=bias, num_particles=2).choices[0].text == "z" * 12
+    assert server.complete(logit_bias={"0": 100}, ignore_eos=True).usage.completion_tokens == 12
+    settings = {"frequency_penalty": 2.0, "presence_penalty": 1.0, "repetition_penalty": 3.0, "temperature": 0}
+    expected = server.llm.generate("abc", SamplingParams(max_new_tokens=30, **settings))[0].text
+    assert server.complete(max_tokens=30, **settings).choices[0].text == expected
+    assert server.complete(max_tokens=30, temperature=0).choices[0].text != expected
 
 
-def test_without_a_seed_replies_differ(server):
-    assert len({complete(server, temperature=2).choices[0].text for _ in range(4)}) > 1
-
-
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("particles", [0, 3])
-def test_a_client_that_leaves_stops_its_work(server, stream, particles):
-    body = {"prompt": "abc", "max_tokens": 40, "stream": stream, "num_particles": particles, "seed": 1}
-    with Gate(server.model) as gate:
-        connections = [send(server, body) for _ in range(WORKERS + 1)]
-        wait_until(lambda: server.scheduler.load() == {"running": WORKERS, "waiting": 1})
-        for connection in connections:
-            connection.close()
-        wait_until(lambda: all(job.cancelled for job in server.scheduler._running + server.scheduler._waiting))
-        gate.open()
-        wait_until(lambda: server.scheduler.load() == {"running": 0, "waiting": 0})
-    assert len(gate.rows) == WORKERS  # the passes that had begun, and no other
-
-
-def test_a_full_queue_is_a_429():
-    with serving(tiny.learned(), limits=Limits(max_queue=1)) as server, Gate(server.model) as gate:
-        connections = []
-        for count in range(1, WORKERS + 2):
-            connections.append(send(server, {"prompt": "a", "seed": 0}))
-            load = {"running": min(count, WORKERS), "waiting": max(0, count - WORKERS)}
-            wait_until(lambda load=load: server.scheduler.load() == load)
-        with pytest.raises(openai.RateLimitError):
-            complete(server)
-        gate.open()
-        assert [connection.getresponse().status for connection in connections] == [200] * (WORKERS + 1)
-
-
-def test_a_failure_is_reported_and_the_server_goes_on(server):
+@pytest.mark.parametrize(
+    ("error", "status", "told"),
+    [(MemoryError("private"), 500, "failed with MemoryError"), (ConnectionError("private"), 502, "has failed")],
+)
+def test_a_failure_is_reported_and_the_server_goes_on(server, error, status, told):
     def fail(*args):
-        raise MemoryError("private detail")
+        raise error
 
-    with server.model.get_input_embeddings().register_forward_pre_hook(fail):
-        with pytest.raises(openai.InternalServerError, match="failed with MemoryError"):
-            complete(server)
-        with pytest.raises(openai.APIError, match="failed with MemoryError"):
-            list(complete(server, stream=True))
-    assert complete(server).usage.completion_tokens > 0
+    with server.llm.backend.model.get_input_embeddings().register_forward_pre_hook(fail):
+        for stream in (False, True):
+            with pytest.raises(openai.InternalServerError, match=told) as failure:
+                server.complete(stream=stream)
+            assert failure.value.status_code == status
+            assert "private" not in failure.value.message
+    assert server.complete().usage.completion_tokens > 0
+
+
+@pytest.mark.parametrize("body", [{}, {"temperature": 0}, {"sampler": "beam"}, {"num_particles": 2}, {"top_p": 0.5}])
+def test_predictions_that_are_not_finite_are_an_error(server, body):
+    layer = server.llm.backend.model.get_input_embeddings()
+    with layer.register_forward_hook(lambda layer, inputs, output: output * torch.nan):
+        with pytest.raises(openai.InternalServerError, match="not finite"):
+            server.complete("xyz", **body)
+    assert server.complete("xyz", **body).usage.completion_tokens > 0
+
+
+def schema(**given):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": given}}}
 
 
 @pytest.mark.parametrize(
@@ -200,20 +148,29 @@ def test_a_failure_is_reported_and_the_server_goes_on(server):
         ({"long_horizon_temp": 0.5}, "Did you mean 'long_horizon_temperature'"),
         ({"num_particles": True}, "num_particles"),
         ({"num_particles": 33, "n": 2}, "limit is 64"),
-        ({"num_particles": 2, "temperature": 0}, "greedy"),
+        ({"n": 10**12}, "limit is 64"),
         ({"num_particles": 2, "length_policy": "exact", "neutral_repeats": 2}, "neutral_repeats"),
         ({"length_policy": "exact"}, "only with `num_particles`"),
+        ({"sampler": "best"}, "must be one of greedy"),
+        ({"sampler": "vote", "marker": "os:getcwd"}, "must be one of number"),
+        ({"sampler": "vote", "answer_pattern": "(a+)+b"}, "does not support 'answer_pattern'"),
         ({"temperature": 1e-40}, "temperature"),
         ({"max_tokens": 40}, "context_length_exceeded"),
         ({"max_tokens": 2, "max_completion_tokens": 3}, "differ"),
         ({"stop": ""}, "at least 1 character"),
         ({"seed": 2**64}, "seed"),
         ({"stream_options": {"include_usage": True}}, "needs `stream`"),
-        ({"logprobs": True}, "logprobs"),
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"tools": TOOLS}, "does not read 'tools'"),
-        ({"tool_choice": "required"}, "tool_choice"),
+        ({"top_logprobs": 2}, "needs `logprobs"),
+        ({"logprobs": True, "top_logprobs": 129}, "top_logprobs"),
+        ({"frequency_penalty": 3}, "frequency_penalty"),
+        ({"logit_bias": {"a": 1}}, "token ids"),
+        ({"logit_bias": {"64": 1}}, "outside the model's 64"),
+        ({"response_format": {"type": "json_schema"}}, "needs `json_schema`"),
+        (schema(type="text"), "Invalid type"),
+        (schema(type="array", uniqueItems=True), "uniqueItems"),
+        (schema(description="a" * 60_000), "limit of 50,000"),
+        ({"tool_choice": "required"}, "no `tools`"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "tools are: 'clock'"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "does not read 'chat_template'"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "needs a role and a content"),
@@ -223,7 +180,7 @@ def test_a_failure_is_reported_and_the_server_goes_on(server):
 )
 def test_a_bad_request_is_refused_by_name(server, body, named):
     with pytest.raises(openai.BadRequestError) as refusal:
-        chat(server, **body)
+        server.chat(**body)
     assert set(refusal.value.body) == {"message", "type", "param", "code"}
     assert named in f"{refusal.value.body['message']} {refusal.value.code}"
 
@@ -236,7 +193,9 @@ def test_a_bad_request_is_refused_by_name(server, body, named):
         (400, b'{"prompt": "a", "temperature": NaN}', {}),
         (400, b'{"prompt": "\\ud800"}', {}),
         (400, {"prompt": [64]}, {}),
-        (400, {"prompt": "a", "logprobs": 0}, {}),
+        (400, {"prompt": [2**70], "echo": True}, {}),
+        (400, {"prompt": "a", "max_tokens": 0}, {}),
+        (400, {"tokens": [-1]}, {"path": "/detokenize"}),
         (404, {"prompt": "a", "model": "another"}, {}),
         (404, {}, {"path": "/v1/embeddings"}),
         (405, {}, {"method": "GET"}),
@@ -246,46 +205,77 @@ def test_a_bad_request_is_refused_by_name(server, body, named):
     ],
 )
 def test_every_error_has_openais_form(server, status, body, options):
-    response = send(server, body, **options).getresponse()
+    response = server.send(body, **options).getresponse()
     assert (response.status, json.load(response)["error"]["type"]) == (status, "invalid_request_error")
 
 
-def test_values_that_ask_for_nothing_are_taken_and_the_default_length_fits(server):
-    idle = {"frequency_penalty": 0.0, "logprobs": False, "logit_bias": {}, "stop": None, "tools": [], "user": "me"}
-    assert chat(server, seed=0, **idle).choices == chat(server, seed=0).choices
-    assert complete(server, "a" * 45).usage.total_tokens <= 47
-    assert complete(server, "").usage.prompt_tokens == 0
-
-
-def test_tools_and_earlier_calls_reach_the_template():
-    tokenizer = tiny.tokenizer()
-    tokenizer.chat_template = (
-        "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}"
-        "{% for m in messages %}{{ m.role[0] }}{{ m.content }}"
-        "{% for c in m.tool_calls %}{{ c.function.arguments.zone }}{% endfor %}{% endfor %}"
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"prompt": [1] * 1000 + [1.5]},
+        {"prompt": [[1.5] * 1000]},
+        {"prompt": "a", "stop": [1] * 1000},
+        {"messages": [1] * 1000},
+        {"messages": [{"role": "user", "content": [1] * 1000, "tool_calls": [1] * 1000}], "tools": [1] * 1000},
+    ],
+)
+def test_a_long_list_of_faults_is_described_only_up_to_the_first(server, body, monkeypatch):
+    faults = []
+    monkeypatch.setattr("lhts_hf.serve.protocol._progress", lambda fault: faults.append(fault) or 0)
+    assert (
+        server.send(body, "/v1/completions" if "prompt" in body else "/v1/chat/completions").getresponse().status == 400
     )
-    call = {"id": "a", "type": "function", "function": {"name": "clock", "arguments": '{"zone": "UTC"}'}}
-    messages = [
-        {"role": "developer", "content": [{"type": "text", "text": "be"}], "mood": "calm"},
-        {"role": "assistant", "content": None, "tool_calls": [call], "refusal": None, "annotations": []},
-        {"role": "tool", "content": "noon"},
-    ]
-    with serving(tiny.learned(), tokenizer) as server:
-        reply = chat(server, messages, tools=TOOLS)
-        assert reply.usage.prompt_tokens == len("clock" + "sbe" + "aUTC" + "tnoon")
-        unread, as_text = reply.lhts["warnings"]
-        assert "'mood'" in unread and "as text" in as_text
-        assert chat(server, messages, tools=TOOLS, tool_choice="none").usage.prompt_tokens == len("sbeaUTCtnoon")
+    assert 0 < len(faults) < 6
+
+
+def test_fields_that_ask_nothing_are_taken_and_the_default_length_fits(server):
+    idle = {"frequency_penalty": 0.0, "logprobs": False, "logit_bias": {}, "stop": None, "tools": [], "user": "me"}
+    idle |= {"metadata": {"a": "b"}, "service_tier": "auto", "safety_identifier": "c", "prompt_cache_key": "d"}
+    idle |= {"store": True, "top_k": -1, "response_format": {"type": "text"}, "parallel_tool_calls": False}
+    assert server.chat(seed=-1, **idle).choices == server.chat(seed=-1).choices
+    assert server.complete("a" * 45, ignore_eos=True).usage.total_tokens == 47
+    assert server.complete("").usage.prompt_tokens == 0
+    assert server.chat().usage.prompt_tokens == len("u:hi$\na:")
+
+
+def test_what_a_template_has_no_place_for_is_a_warning(server):
+    reply = server.chat(tools=TOOLS, reasoning_effort="low", seed=0)
+    assert reply.choices == server.chat(seed=0).choices
+    tools, effort = reply.lhts["warnings"]
+    assert "`tools`" in tools
+    assert "'reasoning_effort'" in effort
+
+
+def test_tokens_and_metrics(server):
+    def post(path, **body):
+        return json.load(server.send(body, path).getresponse())
+
+    def metrics():
+        lines = [line.split() for line in get(server, "/metrics").splitlines() if not line.startswith("#")]
+        return {name: float(value) for name, value in lines}
+
+    assert post("/tokenize", prompt="ab")["tokens"] == [tiny.START, *TOKENIZER.encode("ab")]
+    assert post("/detokenize", **{"tokens": post("/tokenize", prompt="ab", add_special_tokens=False)["tokens"]}) == {
+        "prompt": "ab"
+    }
+    before = metrics()
+    list(server.complete(stream=True, max_tokens=5, ignore_eos=True))
+    gained = {name: value - before.get(name, 0) for name, value in metrics().items()}
+    names = "prompt_tokens_total completion_tokens_total first_token_seconds_count request_seconds_count"
+    assert [gained[f"lhts_{name}"] for name in names.split()] == [3, 5, 1, 1]
+    assert metrics()["lhts_requests_waiting"] == 0
 
 
 def test_the_key_the_defaults_and_the_list_of_models():
-    defaults = {"long_horizon_temperature": 0.5, "num_particles": 2, "neutral_repeats": 2}
-    with serving(LHTSForCausalLM.from_base(tiny.base()), api_key="secret", **defaults) as server:
+    defaults = {"sampler": "particles", "long_horizon_temperature": 0.5, "num_particles": 2, "neutral_repeats": 3}
+    with serving(LLM(tiny.base(), tokenizer=TOKENIZER), api_key="secret", **defaults) as server:
         with pytest.raises(openai.AuthenticationError):
             server.client.with_options(api_key="wrong").models.list()
-        assert send(server, {"prompt": "a"}).getresponse().status == 401
-        assert [model.id for model in server.client.models.list()] == ["me/tiny"]
-        assert server.client.models.retrieve("me/tiny").limits["max_length"] == 47
-        assert complete(server).lhts == {**defaults, "length_policy": "stepwise", "warnings": []}
-        assert complete(server, length_policy="exact").lhts["neutral_repeats"] == 0
-        assert "untrained" in complete(server, num_particles=0).lhts["warnings"][0]
+        assert server.send({"prompt": "a"}).getresponse().status == 401
+        assert [model.id for model in server.client.models.list()] == [NAME]
+        assert server.client.models.retrieve(NAME).limits["max_length"] == 47
+        assert server.complete().lhts == {**defaults, "length_policy": "stepwise", "warnings": []}
+        assert server.complete(length_policy="exact").lhts["neutral_repeats"] == 0
+        assert "untrained" in server.complete(num_particles=0).lhts["warnings"][0]
+        plain = server.llm.generate("abc", SamplingParams(max_new_tokens=12, seed=0))[0].text
+        assert server.complete(sampler="myopic", seed=0).choices[0].text == plain

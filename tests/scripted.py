@@ -1,0 +1,74 @@
+"""A model that says what a test wants it to, for replies that no random model would write."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from lhts_hf import LLM
+from lhts_hf.inference.backend import Backend
+from lhts_hf.lm.decode_loop import Prediction
+
+TOOL_TEMPLATE = (
+    "{% for t in tools or [] %}<tool_call> {{ t.function.name }}\n{% endfor %}"
+    "{% for m in messages %}{{ m.role }}:{{ m.content }}"
+    "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}<end>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def tokenizer(template=TOOL_TEMPLATE, added=(), special=()):
+    """One token a byte. The end token is 0."""
+    tokens = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["<end>", *special])
+    core.add_tokens(list(added))
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=template)
+
+
+@dataclass
+class _Predictor:
+    backend: "Scripted"
+    rows: list = field(default_factory=list)  # each with the tokens that it has yet to say
+
+    def advance(self, extension, starts):
+        pairs = zip(extension.parents.tolist(), extension.tokens.tolist(), strict=True)
+        self.rows = [self.rows[parent][self.rows[parent][:1] == [token] :] for parent, token in pairs]
+        own = self.backend.tokenizer
+        for start in starts:
+            self.rows += [own.encode(self.backend.script(own.decode(ids))) for ids, _ in start.prompts.unpadded()]
+        logits = torch.zeros(len(self.rows), len(own))
+        logits[:, own.encode('"}]')] = 5  # off its script, it closes whatever is open
+        for index, row in enumerate(self.rows):
+            logits[index, (row or [0])[0]] = 30
+        log_p = logits.log_softmax(-1)
+        return Prediction(log_p[:, :0], log_p, log_p, torch.ones(len(log_p)))
+
+    def clear(self):
+        self.rows = []
+
+
+@dataclass(kw_only=True, eq=False)
+class Scripted(Backend):
+    script: Callable[[str], str]  # from the prompt's text to the reply's
+
+    def predictor(self, spare_tokens=0):
+        return _Predictor(self)
+
+    def check_room(self, replies, rows_each):
+        pass
+
+    identity = score = neutral_cost = None
+
+
+def llm(script, own=None):
+    """`script` is the reply, or a function from the prompt's text to it."""
+    own = own or tokenizer()
+    sizes = {"vocabulary_size": len(own), "context_length": 4096}
+    tokens = {"start_token_id": None, "empty_prompt": [0], "end_token_ids": [0]}
+    says = script if callable(script) else lambda prompt: script
+    return LLM(Scripted(name="scripted", tokenizer=own, script=says, **sizes, **tokens))
