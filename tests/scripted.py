@@ -8,8 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from lhts_hf import LLM
-from lhts_hf.inference.backend import Backend
-from lhts_hf.lm.decode_loop import Prediction
+from lhts_hf.inference.backend import Backend, base_prediction
 
 TOOL_TEMPLATE = (
     "{% for t in tools or [] %}<tool_call> {{ t.function.name }}\n{% endfor %}"
@@ -45,8 +44,7 @@ class _Predictor:
         logits[:, own.encode('"}]')] = 5  # off its script, it closes whatever is open
         for index, row in enumerate(self.rows):
             logits[index, (row or [0])[0]] = 30
-        log_p = logits.log_softmax(-1)
-        return Prediction(log_p[:, :0], log_p, log_p, torch.ones(len(log_p)))
+        return base_prediction(logits.log_softmax(-1), torch.ones(len(logits)))
 
     def clear(self):
         self.rows = []
@@ -62,7 +60,8 @@ class Scripted(Backend):
     def check_room(self, replies, rows_each):
         pass
 
-    identity = score = neutral_cost = None
+    def identity(self):
+        return {}
 
 
 def llm(script, own=None):

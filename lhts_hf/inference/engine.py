@@ -16,7 +16,7 @@ from ..lm.sampling_params import SamplingParams
 from ..lm.sampling_rules import PoolState, Rules, final_tokens
 from .backend import Backend
 from .grammars import GrammarMask, json_reply
-from .left_out import WithBound, warn_if_large, with_bound
+from .left_out import WithBound, WithEvenTail, warn_if_large, with_bound
 from .processors import Penalized, has_penalties, processors_for
 from .replies import Prompt, Reply, choose_reply, numbered
 from .text import Detokenizer, ReplyText, StopStrings
@@ -146,6 +146,8 @@ class Engine:
             method = Penalized(method, params, tokens)
         if has_penalties(params) or params.logprobs is not None:
             method = keeper = ScoreKeeper(method, params.logprobs or 0)
+        if backend.top_tokens and (mask or params.logit_bias):
+            method = WithEvenTail(method)
         run = self.loop.add(with_bound(method, params, backend.top_tokens), batch, params.kind.reads)
         opened = [_Stream(text.fork()) for text in beginnings] if streams else None
         self._requests[run] = Request(prompts, params, beginnings, uniforms, run, opened, keeper)

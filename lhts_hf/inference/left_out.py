@@ -12,6 +12,7 @@ from ..lm.sampling_params import SamplingParams
 from ..lm.sampling_rules import PoolState
 
 SMALL = 0.01  # a reply's bound above this gets a warning
+_LEAST_TAIL = 1e-7  # less than this is lost in rounding
 
 
 def missing_share(log_p: Tensor, power: float) -> Tensor:
@@ -65,6 +66,31 @@ def with_bound(method: Method[Any], params: SamplingParams, top_tokens: int | No
     """`method`, in a `WithBound` if it can miss anything."""
     power = None if top_tokens is None else _power(params, top_tokens)
     return method if power is None else WithBound(method, power)
+
+
+class WithEvenTail:
+    """A method that runs another as if the unlisted tokens had equal shares of what the listed ones leave.
+
+    A grammar may rule out all that a server lists, and `logit_bias` may favour a token that it does not.
+    """
+
+    def __init__(self, method: Method[Any]) -> None:
+        self.method = method
+        self.branches = method.branches
+        warnings.warn(
+            "The server lists only the likeliest tokens of a step. For a schema or `logit_bias`, all others count as "
+            "equally likely, so say in the prompt what the reply should look like.",
+            stacklevel=1,
+        )
+
+    def init(self, prompts: Prompts) -> PoolState:
+        return self.method.init(prompts)
+
+    def step(self, state: PoolState, prediction: Prediction) -> tuple[PoolState, Extension]:
+        is_unlisted = prediction.log_p == -torch.inf
+        tail = (1 - prediction.log_p.exp().sum(1, keepdim=True)).clamp(min=_LEAST_TAIL)
+        log_p = torch.where(is_unlisted, (tail / is_unlisted.sum(1, keepdim=True)).log(), prediction.log_p)
+        return self.method.step(state, prediction._replace(log_p=log_p, log_q=log_p))
 
 
 def warn_if_large(bound: float, params: SamplingParams, top_tokens: int | None) -> None:

@@ -1,9 +1,10 @@
 """The scheduler: a queue of jobs, and the one thread that feeds them to the engine as room becomes free."""
 
 import asyncio
+import math
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -215,9 +216,10 @@ class Scheduler:
         models = 2 if params.kind.reads == "both" else 1
         return models * (copies * len(prompt.tokens) + params.branches * params.max_new_tokens)
 
-    def _fit(self, parts: Iterable[_Part]) -> bool:
-        rows, tokens = map(sum, zip(*((part.rows, part.tokens) for part in parts), strict=True))
-        return rows <= self.limits.max_rows and tokens <= self.max_batch_tokens
+    def _fit(self, parts: Sequence[_Part]) -> bool:
+        """Whether these may run together. One always may, though it has more rows than the backend would like."""
+        has_rows = sum(part.rows for part in parts) <= min(self.limits.max_rows, self.llm.backend.max_rows or math.inf)
+        return len(parts) == 1 or (has_rows and sum(part.tokens for part in parts) <= self.max_batch_tokens)
 
     def _choose(self) -> list[tuple[_Waiting, _Part]]:
         """The replies that start at this step. Jobs take turns, a reply at a time.

@@ -130,9 +130,9 @@ def test_a_failure_is_reported_and_the_server_goes_on(server, error, status, tol
 @pytest.mark.parametrize("body", [{}, {"temperature": 0}, {"sampler": "beam"}, {"num_particles": 2}, {"top_p": 0.5}])
 def test_predictions_that_are_not_finite_are_an_error(server, body):
     layer = server.llm.backend.model.get_input_embeddings()
-    with layer.register_forward_hook(lambda layer, inputs, output: output * torch.nan):
-        with pytest.raises(openai.InternalServerError, match="not finite"):
-            server.complete("xyz", **body)
+    spoiled = layer.register_forward_hook(lambda layer, inputs, output: output * torch.nan)
+    with spoiled, pytest.raises(openai.InternalServerError, match="not finite"):
+        server.complete("xyz", **body)
     assert server.complete("xyz", **body).usage.completion_tokens > 0
 
 
