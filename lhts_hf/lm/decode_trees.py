@@ -149,8 +149,9 @@ class TreeDecoder:
         return self._run_pending(policy)
 
     def _run_pending(self, policy: Policy) -> Tensor:
-        slots = list(self.tree.pending)
-        pending = list(self.tree.pending.values())
+        # In this order a token follows its ancestors, and its neighbours attend to nearly the same slots.
+        slots = sorted(self.tree.pending, key=lambda slot: self.tree.pending[slot].slots.tobytes())
+        pending = [self.tree.pending[slot] for slot in slots]
         self.tree.pending = {}
         places = {slot: place for place, slot in enumerate(slots)}
         wanted, rows = torch.tensor([places[path.slots[-1]] for path in self.paths]).unique(return_inverse=True)

@@ -7,6 +7,7 @@ to us. So a token that several sequences share is run once, nothing is padded, a
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,9 @@ from .model_policy import Policy
 # From an attention layer and its new keys or values, (heads, tokens, width): those of all slots, (heads, slots, width).
 Remember = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
 
-_CPU_BLOCK = 64  # tokens that attend together. Each also passes over what only the others see.
+_CPU_BLOCKS = (64, 32, 16, 8, 4)  # tokens that attend together. Each also passes over what only the others see.
 _GPU_BLOCK = 2048
+_CALL_COST = 1000  # one more block costs about as much as this many tokens attending to one slot
 _COPY_COST = 12  # copying a slot's keys and values costs about as much as this many tokens attending to it
 _READ_COST = 6  # and only reading them, as much as this many
 
@@ -101,6 +103,23 @@ class _Block:
         return result.reshape(heads, tokens, group, -1)
 
 
+def _block_size(paths: Sequence[np.ndarray], device: torch.device) -> int:
+    """How many tokens attend together: few where each has a long branch of its own, as in a batch of prompts."""
+    if device.type != "cpu":
+        return _GPU_BLOCK
+    if torch.is_grad_enabled() or len(paths) <= _CPU_BLOCKS[-1]:  # each block's gradient is as large as all slots
+        return _CPU_BLOCKS[0]
+    lengths = np.array([len(path) for path in paths])
+    shared = [0, *(np.count_nonzero(a[: len(b)] == b[: len(a)]) for a, b in pairwise(paths))]
+
+    def cost(size: int) -> int:
+        places = np.arange(len(paths))
+        slots = np.bincount(places // size, np.where(places % size == 0, lengths, lengths - shared))
+        return int((_CALL_COST + slots * (np.bincount(places // size) + _COPY_COST)).sum())
+
+    return min(_CPU_BLOCKS, key=cost)
+
+
 def run_tokens(
     policy: Policy,
     tokens: Sequence[int],
@@ -115,7 +134,7 @@ def run_tokens(
         remember: keeps keys and values between calls. Without it, token i has the slot i.
     """
     _register()
-    size = _CPU_BLOCK if policy.device.type == "cpu" else _GPU_BLOCK
+    size = _block_size(paths, policy.device)
     blocks = [_Block.of(paths[begin : begin + size], policy.device) for begin in range(0, len(paths), size)]
     layers = set()
 

@@ -9,7 +9,7 @@ All settings run for real, side by side in one engine. Its tree runs a prefix on
 import argparse
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -32,7 +32,7 @@ from lhts_hf.lm.sampling_params import SAMPLERS
 EXAMPLES = Path(__file__).parents[1] / "examples/worked_problems.csv"
 PROMPT = PromptOptions(chat=True, system_prompt="Solve the problem in one line.", examples=str(EXAMPLES))
 PIECE = 100  # questions in one file of replies
-GROUP = 20  # questions that join the engine together
+GROUP = 25  # questions that join the engine together
 MERGED_TOKENS = 4
 
 
@@ -60,26 +60,20 @@ def setting(sampler: str, size: int | None = None, long_horizon: float | None = 
     return replace(own, max_new_tokens=96, seed=0, marker="number").resolved()
 
 
-SETTINGS = {
-    "main": [
-        setting("beam", 4),
-        setting("beam", 2),
-        *(setting("search", 4, value) for value in (0.1, 0.2, 0.25, 0.3, 0.5)),
-        setting("search", 2, 0.5),
-        setting("merging", 4, 0.3),
-        *(setting("particles", 4, value) for value in (0.1, 0.25)),
-        setting("myopic", t=0.3),
-        setting("greedy"),
-    ],
-    "wide": [  # these leave the others' tree, and so cost as much again
-        setting("vote", 4, t=0.7),
-        setting("particle_vote", 4, 0.5),
-        setting("particles", 4, 0.5),
-        setting("particles", 8, 0.25),
-        setting("search", 8, 0.3),
-    ],
-    "few": [setting("beam", 4), setting("search", 4, 0.25), setting("particles", 4, 0.25), setting("greedy")],
-}
+FEW = [setting("beam", 4), setting("search", 4, 0.3), setting("search", 4, 0.4), setting("greedy")]
+MAIN = [setting("beam", 2), setting("search", 4, 0.1), setting("search", 4, 0.2), setting("particles", 4, 0.25), *FEW]
+WIDE = [  # these leave the others' tree, and so cost as much again
+    setting("vote", 4, t=0.7),
+    setting("particle_vote", 4, 0.5),
+    setting("particles", 4, 0.1),
+    setting("particles", 4, 0.5),
+    setting("particles", 8, 0.25),
+    setting("search", 2, 0.4),
+    setting("search", 8, 0.3),
+    setting("merging", 4, 0.4),
+    setting("myopic", t=0.3),
+]
+SETTINGS = {"few": FEW, "main": MAIN, "all": WIDE + MAIN}
 
 
 class Problem(NamedTuple):
@@ -112,7 +106,7 @@ def side_by_side(llm: LLM, prompts: list[Prompt], settings: Sequence[SamplingPar
     begin = 0
     unfinished = 0
     while begin < len(prompts) or engine.is_busy:
-        if begin < len(prompts) and unfinished <= GROUP * len(settings) // 2:
+        if begin < len(prompts) and unfinished <= GROUP * len(settings):
             group = prompts[begin : begin + GROUP]
             firsts |= {engine.add(group, params): begin for params in settings}
             unfinished += len(group) * len(settings)
@@ -126,25 +120,22 @@ def side_by_side(llm: LLM, prompts: list[Prompt], settings: Sequence[SamplingPar
     return found
 
 
-def pieces(problems: list[Problem], folder: Path, name: str) -> Iterator[tuple[Path, list[Problem]]]:
-    for begin in range(0, len(problems), PIECE):
-        yield folder / f"{name}-{begin:04}.json", problems[begin : begin + PIECE]
-
-
-def sample(llm: LLM, problems: list[Problem], folder: Path, name: str) -> None:
-    for path, own in pieces(problems, folder, name):
+def sample(llm: LLM, problems: list[Problem], first: int, folder: Path, settings: Sequence[SamplingParams]) -> None:
+    for begin in range(first, len(problems), PIECE):
+        path = folder / f"replies-{begin:04}.json"
         if not path.exists():
-            replies = side_by_side(llm, [llm.tokenize(problem.row) for problem in own], SETTINGS[name])
+            own = problems[begin : begin + PIECE]
+            replies = side_by_side(llm, [llm.tokenize(problem.row) for problem in own], settings)
             rows = [problem._asdict() | {"replies": reply} for problem, reply in zip(own, replies, strict=True)]
             write_text(path, json.dumps(rows))
 
 
-def measure_seconds(llm: LLM, problems: list[Problem], folder: Path) -> None:
+def measure_seconds(llm: LLM, problems: list[Problem], folder: Path, settings: Sequence[SamplingParams]) -> None:
     """CPU seconds a question, with each setting alone and all of `problems` as one batch."""
     path = folder / "seconds.json"
     found = json.loads(path.read_bytes()) if path.exists() else {}
     prompts = [llm.tokenize(problem.row) for problem in problems]
-    for params in (*SETTINGS["main"], *SETTINGS["wide"]):
+    for params in settings:
         if params.label not in found:
             llm.batch_size = len(prompts) * params.branches
             start = time.process_time()
@@ -159,6 +150,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--settings", choices=list(SETTINGS), default="main")
+    parser.add_argument("--first", type=int, default=0, help="the question to begin at")
     parser.add_argument("--count", type=int, default=1000, help="how many questions")
     parser.add_argument("--output", type=Path, default=Path("outputs/frontier"))
     options = parser.parse_args()
@@ -167,9 +159,9 @@ def main() -> None:
     problems = read_problems(options.data)[: options.count]
     llm = load_llm(options.model, dtype="bfloat16")
     if options.step == "sample":
-        sample(llm, problems, folder, options.settings)
+        sample(llm, problems, options.first, folder, SETTINGS[options.settings])
     else:
-        measure_seconds(llm, problems, folder)
+        measure_seconds(llm, problems, folder, SETTINGS[options.settings])
 
 
 if __name__ == "__main__":
