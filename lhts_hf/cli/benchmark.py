@@ -11,8 +11,9 @@ from .parsing import parse_options
 from .reporting import holding_output, progress_path, recorded_settings, report
 
 if TYPE_CHECKING:
-    from ..paper.benchmarks.system import System
+    from ..inference.llm import LLM
 
+_ROWS_PER_ITEM = 4  # its samples, or its perturbed versions
 # The options and the module, which has `load_items`, `measure` and `summarise`.
 BENCHMARKS: dict[str, tuple[type[BenchmarkOptions], str]] = {
     "analogy": (AnalogyOptions, "analogy"),
@@ -21,22 +22,21 @@ BENCHMARKS: dict[str, tuple[type[BenchmarkOptions], str]] = {
 }
 
 
-def _load_system(options: BenchmarkOptions) -> "System":
-    from ..lm.generate_options import warn_about_training
-    from ..paper.benchmarks.system import System
-    from .machine import load_for_inference
+def _load(options: BenchmarkOptions) -> "LLM":
+    """The model. This also fills in the settings that were left to it."""
+    from ..paper.benchmarks.asking import sampling_params
+    from .machine import load_llm
 
-    model, tokenizer = load_for_inference(options.model, None)
-    if tokenizer is None:
-        raise ValueError(f"{options.model} has no tokenizer. Save one into that folder with `save_pretrained`.")
-    temperature = model.resolve_temperatures(options.long_horizon_temperature, 1)
-    options.long_horizon_temperature = round(float(temperature), 6)
-    if not options.num_particles:
-        warn_about_training(model.config, temperature)
-    elif model.generation_config.suppress_tokens:
-        raise ValueError(f"{options.model} has `suppress_tokens`, which particles would emit. Remove --num_particles.")
-    model.reference()
-    return System(model, tokenizer, options.long_horizon_temperature, options.num_particles)
+    params = sampling_params(options)
+    llm = load_llm(options.model)
+    llm.batch_size = _ROWS_PER_ITEM * options.batch_size * params.branches
+    if remark := llm.remark(params):
+        warnings.warn(remark, stacklevel=1)
+    stored = llm.backend.defaults.get("long_horizon_temperature")
+    options.long_horizon_temperature = round(float(params.long_horizon_temperature or stored or 1), 6)
+    options.length_policy = llm.resolve(params).length_policy
+    options.neutral_repeats = llm.resolve(params).neutral_repeats
+    return llm
 
 
 def run(name: str, argv: list[str]) -> None:
@@ -53,22 +53,17 @@ def _measure(name: str, module: str, options: BenchmarkOptions, output: Path) ->
 
     from ..evaluation.results import new_results, save_results
     from ..inference.journal import Journal, digest
-    from ..lm.load_base import checksums
+    from ..inference.torch_backend import best_device
 
     benchmark = import_extra(f"paper.benchmarks.{module}")
     items = benchmark.load_items(options)
-    system = _load_system(options)
+    llm = _load(options)
     settings = recorded_settings(options)
-    contents = {
-        "items": digest(items),
-        "weights": checksums(system.model, with_adapter=True),
-    }
+    contents = {"items": digest(items), **llm.backend.identity()}
     journal = Journal(progress_path(output), {"benchmark": name, **settings, **contents})
-    with torch.autocast(system.model.device.type, torch.bfloat16, enabled=options.bf16):
-        records = journal.map(partial(benchmark.measure, system, options), items, options.batch_size, options.seed)
+    with torch.autocast(best_device().type, torch.bfloat16, enabled=options.bf16):
+        records = journal.map(partial(benchmark.measure, llm, options), items, options.batch_size, options.seed)
     results = {**new_results(settings), "benchmark": name, **benchmark.summarise(records, options), "items": records}
     save_results(results, output)
     journal.path.unlink()
-    if system.shortened:
-        warnings.warn(f"{system.shortened} prompts lost their beginning to fit the model's context.", stacklevel=1)
     report(results, output, output)

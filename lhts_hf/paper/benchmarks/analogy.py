@@ -1,4 +1,4 @@
-"""The analogy benchmark."""
+"""The paper's benchmark of multiple-choice analogies."""
 
 from pathlib import Path
 
@@ -6,60 +6,72 @@ import numpy as np
 
 from ...evaluation.intervals import ratio
 from ...files import Json
+from ...inference.engine import Engine
+from ...inference.llm import LLM
+from ...inference.replies import Prompt
 from .analogy_bank import fetch_bank, read_bank
 from .analogy_questions import QUESTIONS, VARIANTS, Item, build_items, chosen, quoted
+from .asking import fitted_prompt, sampling_params
+from .likelihoods import CACHED_TOKENS, log_likelihoods
 from .options import AnalogyOptions
-from .system import System
 
 _NEW_TOKENS = 8
 
 
 def load_items(options: AnalogyOptions) -> list[Item]:
     bank = read_bank(Path(options.bank).expanduser() if options.bank else fetch_bank())
-    return build_items(bank, min(options.limit or QUESTIONS, QUESTIONS), options.seed)
+    return build_items(bank, min(options.limit or QUESTIONS, QUESTIONS), options.seed, options.chat)
 
 
-def measure(system: System, options: AnalogyOptions, items: list[Item], seed: int) -> list[Json]:
+def _choice_tokens(llm: LLM, item: Item) -> list[list[int]]:
+    space = " " if isinstance(item.prompt, str) else ""
+    return [llm.tokenizer.encode(space + quoted(pair), add_special_tokens=False) for pair in item.question.choices]
+
+
+def choice_likelihoods(llm: LLM, engine: Engine, items: list[Item], prompts: list[Prompt]) -> np.ndarray:
+    """log p of each choice as a whole, (questions, choices)."""
+    replies = [tokens for item in items for tokens in _choice_tokens(llm, item)]
+    repeated = [prompt for prompt, item in zip(prompts, items, strict=True) for _ in item.question.choices]
+    return np.reshape(log_likelihoods(engine, repeated, replies, None), (len(items), -1))
+
+
+def measure(llm: LLM, options: AnalogyOptions, items: list[Item], seed: int) -> list[Json]:
     """For each question: the answers at each temperature, and the choice that is likeliest under p as a whole."""
-    settings = [t for t in options.temperatures for _ in range(options.samples_per_question if t else 1)]
-    added = len(system.model.config.start_tokens)
-    endings = [[system.encode(f" {quoted(pair)}", 0)[added:] for pair in item.question.choices] for item in items]
-    room = [max(_NEW_TOKENS, *map(len, choices)) for choices in endings]
-    prompts = [system.encode(item.prompt, size) for item, size in zip(items, room, strict=True)]
-    repeated = [prompt for prompt in prompts for _ in settings]
-    outputs = iter(system.generate(repeated, settings * len(items), _NEW_TOKENS, [], seed))
-    records = []
-    for item in items:
-        question = item.question
-        answers = [(t, system.decode(next(outputs).tokens)) for t in settings]
-        picks = {t: [chosen(text, question.choices) for at, text in answers if at == t] for t in options.temperatures}
-        records.append(
-            {
-                "variant": item.variant,
-                "block": item.block,
-                "accuracy": [np.mean([pick == question.answer for pick in row]) for row in picks.values()],
-                "valid": [np.mean([pick is not None for pick in row]) for row in picks.values()],
-                "input": question.text(),
-                "expected": quoted(question.choices[question.answer]),
-                "output": answers[-1][1],
-            }
-        )
+    engine = llm.engine(CACHED_TOKENS)
+    prompts = [fitted_prompt(llm, item.row(), max(_NEW_TOKENS, *map(len, _choice_tokens(llm, item)))) for item in items]
+    records: list[Json] = [
+        {"variant": item.variant, "block": item.block, "accuracy": [], "valid": []} for item in items
+    ]
+    for temperature in options.temperatures:
+        count = options.samples_per_question if temperature else 1
+        params = sampling_params(options, temperature=temperature, max_new_tokens=_NEW_TOKENS, seed=seed)
+        replies = llm.sample([prompt for prompt in prompts for _ in range(count)], params, scores=False, engine=engine)
+        for place, (record, item) in enumerate(zip(records, items, strict=True)):
+            question = item.question
+            texts = [reply.text for reply in replies[place * count : (place + 1) * count]]
+            picks = [chosen(text, question.choices) for text in texts]
+            record["accuracy"].append(picks.count(question.answer) / count)
+            record["valid"].append(1 - picks.count(None) / count)
+            record |= {"input": question.text(), "expected": question.solution(), "output": texts[-1]}
     if options.joint_choice:
-        scores = system.reference_log_probs([p for p in prompts for _ in range(4)], [e for row in endings for e in row])
-        for record, item, likeliest in zip(records, items, np.reshape(scores, (-1, 4)).argmax(1), strict=True):
-            record["joint choice"] = [int(likeliest == item.question.answer)] * len(options.temperatures)
+        likeliest = choice_likelihoods(llm, engine, items, prompts).argmax(1)
+        for record, item, pick in zip(records, items, likeliest, strict=True):
+            record["joint choice"] = [int(pick == item.question.answer)] * len(options.temperatures)
     return records
 
 
 def summarise(records: list[Json], options: AnalogyOptions) -> Json:
-    """`accuracy` is at the lowest myopic temperature. Intervals are over blocks, whose questions share examples."""
+    """The figures of each variant, with `accuracy` at the lowest myopic temperature.
+
+    Intervals are over blocks of questions, since those of a block share their examples.
+    """
     figures = {}
     accuracy = {}
     for variant in VARIANTS:
         own = [record for record in records if record["variant"] == variant]
         blocks = [record["block"] for record in own]
         accuracy[variant] = float(np.mean([record["accuracy"][-1] for record in own]))
-        for key in ("accuracy", "valid", "joint choice")[: 2 + options.joint_choice]:
+        for key in ("accuracy", "valid", "joint choice") if options.joint_choice else ("accuracy", "valid"):
             columns = zip(options.temperatures, np.array([record[key] for record in own]).T, strict=True)
             figures[f"{variant} {key}"] = {
                 f"{t:g}": ratio(np.bincount(blocks, column), np.bincount(blocks)) for t, column in columns

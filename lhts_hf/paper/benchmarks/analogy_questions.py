@@ -5,6 +5,8 @@ import re
 from itertools import product
 from typing import NamedTuple
 
+from ...data.chats import Message
+from ...data.columns import Row
 from .analogy_bank import Pair
 
 VARIANTS = ("distinct", "duplicate")
@@ -23,12 +25,18 @@ class Question(NamedTuple):
         asked = f"Question: Please choose the word pair that is most analogous to {quoted(self.pair)}."
         return f"{asked}\nChoices: {choices}\nAnswer:"
 
+    def solution(self) -> str:
+        return quoted(self.choices[self.answer])
+
 
 class Item(NamedTuple):
     variant: str
     block: int
-    prompt: str
+    prompt: str | list[Message]
     question: Question
+
+    def row(self) -> Row:
+        return {"prompt" if isinstance(self.prompt, str) else "messages": self.prompt}
 
 
 def quoted(pair: Pair) -> str:
@@ -36,7 +44,7 @@ def quoted(pair: Pair) -> str:
 
 
 def _question(pairs: list[Pair], known: list[Pair], variant: str, rng: random.Random) -> Question:
-    """From `pairs`, with wrong choices that are not `known` to be right. Every choice has its own second word."""
+    """A question about one of `pairs`. No wrong choice is a `known` pair, and no two choices share a second word."""
     asked = rng.choice(pairs)
     others = [pair for pair in pairs if not set(pair) & set(asked)]
     right = rng.choice(others)
@@ -51,28 +59,39 @@ def _question(pairs: list[Pair], known: list[Pair], variant: str, rng: random.Ra
     return Question(asked, choices, choices.index(right))
 
 
-def _block(pairs: list[Pair], variant: str, rng: random.Random) -> tuple[str, list[Question]]:
-    """Worked examples, and questions about pairs that those do not show."""
+def _block(pairs: list[Pair], variant: str, size: int, rng: random.Random) -> tuple[list[Question], list[Question]]:
+    """Worked examples, and `size` questions about pairs that those do not show."""
     shown = rng.sample(pairs, len(pairs) // 2)
     rest = [pair for pair in pairs if pair not in shown]
     examples = [_question(shown, pairs, variant, rng) for _ in range(_EXAMPLES)]
-    solved = "".join(f"{example.text()} {quoted(example.choices[example.answer])}\n\n" for example in examples)
-    return solved, [_question(rest, pairs, variant, rng) for _ in range(BLOCK)]
+    return examples, [_question(rest, pairs, variant, rng) for _ in range(size)]
 
 
-def build_items(bank: dict[str, list[Pair]], count: int, seed: int) -> list[Item]:
+def _prompt(examples: list[Question], question: Question, chat: bool) -> str | list[Message]:
+    if not chat:
+        return "".join(f"{example.text()} {example.solution()}\n\n" for example in examples) + question.text()
+    messages: list[Message] = []
+    for example in examples:
+        messages += [{"role": "user", "content": example.text()}, {"role": "assistant", "content": example.solution()}]
+    return [*messages, {"role": "user", "content": question.text()}]
+
+
+def build_items(
+    bank: dict[str, list[Pair]], count: int, seed: int, chat: bool = False, block_size: int = BLOCK
+) -> list[Item]:
     """`count` questions in each variant. Blocks take the sections in turn, so fewer questions are the start of more."""
     items = []
-    for variant, begin in product(VARIANTS, range(0, count, BLOCK)):
-        name = list(bank)[begin // BLOCK % len(bank)]
+    for variant, begin in product(VARIANTS, range(0, count, block_size)):
+        block = begin // block_size
+        name = list(bank)[block % len(bank)]
         try:
-            solved, questions = _block(bank[name], variant, random.Random(f"{seed} {begin} {variant}"))
+            examples, questions = _block(bank[name], variant, block_size, random.Random(f"{seed} {begin} {variant}"))
         except (IndexError, ValueError):
             raise ValueError(
                 f"The section {name!r} has too few word pairs ({len(bank[name])}). Give it at least 12 that share no "
                 "word, or remove it."
             ) from None
-        items += [Item(variant, begin // BLOCK, solved + q.text(), q) for q in questions[: count - begin]]
+        items += [Item(variant, block, _prompt(examples, asked, chat), asked) for asked in questions[: count - begin]]
     return items
 
 

@@ -1,23 +1,17 @@
-"""The HELM tasks, run by lm-evaluation-harness."""
+"""The paper's three tasks from HELM (Liang et al., 2022): XSum, BoolQ and Natural Questions."""
 
-import logging
-from typing import NoReturn
-
-import datasets
 import numpy as np
-from lm_eval import evaluate
-from lm_eval.api.instance import Instance
-from lm_eval.api.model import LM
-from lm_eval.api.task import ConfigurableTask
 from rouge_score.rouge_scorer import RougeScorer
 
 from ...evaluation.intervals import jackknife, mean
 from ...files import Json
+from ...inference.llm import LLM
 from .answer_scores import calibration_interval, exact_match, f1
+from .asking import fitted_prompt, sampling_params
 from .helm_tasks import TASKS, Doc, load_docs
+from .likelihoods import CACHED_TOKENS, log_likelihoods
 from .options import HelmOptions
 from .perturbations import roughen, swap_gender
-from .system import Output, System
 
 _PERTURBATIONS = ("fairness", "robustness")
 
@@ -29,34 +23,8 @@ def rouge_2(output: str, answers: list[str]) -> float:
 _SCORES = {"rouge_2": rouge_2, "exact_match": exact_match, "f1": f1}
 
 
-class _Answerer(LM):
-    """Answers up to the first line break, and keeps each answer's tokens and probability."""
-
-    def __init__(self, system: System, seed: int) -> None:
-        super().__init__()
-        self.system = system
-        self.seed = seed
-        self.outputs: dict[tuple[str, float], Output] = {}
-
-    def generate_until(self, requests: list[Instance]) -> list[str]:
-        keys = [(prompt, options["temperature"]) for prompt, options in (request.args for request in requests)]
-        size = requests[0].args[1]["max_gen_toks"]
-        new = list(dict.fromkeys(keys))  # an unchanged text is asked once
-        ids = {prompt: self.system.encode(prompt, size) for prompt in dict(new)}
-        prompts = [ids[prompt] for prompt, _ in new]
-        temperatures = [temperature for _, temperature in new]
-        outputs = self.system.generate(prompts, temperatures, size, self.system.line_breaks, self.seed)
-        self.outputs = dict(zip(new, outputs, strict=True))
-        return [self.system.decode(self.outputs[key].tokens).split("\n")[0].strip() for key in keys]
-
-    def loglikelihood(self, requests: list[Instance]) -> NoReturn:
-        raise NotImplementedError("These tasks only generate.")
-
-    loglikelihood_rolling = loglikelihood
-
-
 def _versions(doc: Doc, seed: int) -> list[Doc]:
-    """The original, and then one for each of the perturbations. An answer may be quoted from the changed passage."""
+    """An item as it is, and then with each perturbation. An answer may be quoted from the changed passage."""
     fair = {key: swap_gender(doc[key]) for key in ("passage", "question")}
     rough = {key: roughen(doc[key], seed) for key in ("passage", "question")}
     return [doc, {**fair, "answers": [*doc["answers"], *map(swap_gender, doc["answers"])]}, {**doc, **rough}]
@@ -68,54 +36,39 @@ def load_items(options: HelmOptions) -> list[Json]:
     return [{"examples": docs[: options.num_fewshot], "doc": doc} for doc in by_length]
 
 
-def _harness_task(options: HelmOptions, examples: list[Doc], docs: list[Doc], temperature: float) -> ConfigurableTask:
+def measure(llm: LLM, options: HelmOptions, items: list[Json], seed: int) -> list[Json]:
+    """For each item and temperature: the score of each version, and the likelihood of the original's answer."""
     task = TASKS[options.benchmark]
-    return ConfigurableTask(
-        config={
-            "task": f"{options.benchmark}_{temperature:g}",
-            "custom_dataset": lambda **_: {"test": datasets.Dataset.from_list(docs)},
-            "test_split": "test",
-            "output_type": "generate_until",
-            "doc_to_text": task.prompt,
-            "doc_to_target": lambda doc: doc["answers"][0],
-            "num_fewshot": len(examples),
-            "fewshot_config": {"sampler": "first_n", "samples": examples},
-            "generation_kwargs": {"until": ["\n"], "max_gen_toks": task.new_tokens, "temperature": temperature},
-            "process_results": lambda doc, outputs: {"score": _SCORES[task.score](outputs[0], doc["answers"])},
-            "metric_list": [{"metric": "score", "aggregation": "mean", "higher_is_better": True}],
-        }
-    )
+    engine = llm.engine(CACHED_TOKENS)
+    docs = [item["doc"] for item in items]
+    versions = [[doc] if options.benchmark == "xsum" else _versions(doc, options.seed) for doc in docs]
+    solved = "".join(f"{task.prompt(example)} {example['answers'][0]}\n\n" for example in items[0]["examples"])
+    texts = dict.fromkeys(task.prompt(version) for own in versions for version in own)  # an unchanged one is asked once
+    prompts = {text: fitted_prompt(llm, {"prompt": solved + text}, task.new_tokens) for text in texts}
+    originals = [task.prompt(doc) for doc in docs]
+    scored_at = None if options.num_particles else options.long_horizon_temperature
 
-
-def measure(system: System, options: HelmOptions, items: list[Json], seed: int) -> list[Json]:
-    logging.getLogger("lm_eval").setLevel(logging.ERROR)  # it would remark on its custom data at every batch
-    count = 1 if options.benchmark == "xsum" else 1 + len(_PERTURBATIONS)
-    docs = [version for item in items for version in _versions(item["doc"], options.seed)[:count]]
-    tasks = [_harness_task(options, items[0]["examples"], docs, value) for value in options.temperatures]
-    answerer = _Answerer(system, seed)
-    samples = evaluate(answerer, {"tasks": {task.task_name: task for task in tasks}}, bootstrap_iters=0)["samples"]
-    records = []
-    for index, item in enumerate(items):
-        doc = item["doc"]
-        rows = [samples[task.task_name][index * count : (index + 1) * count] for task in tasks]
-        texts = [versions[0]["filtered_resps"][0] for versions in rows]
-        outputs = [answerer.outputs[rows[0][0]["arguments"][0][0], value] for value in options.temperatures]
-        records.append(
-            {
-                "scores": [[version["score"] for version in versions] for versions in rows],
-                "exact_match": [exact_match(text, doc["answers"]) for text in texts],
-                "log_prob": [output.log_prob for output in outputs],
-                "length": [len(output.tokens) for output in outputs],
-                "input": doc["question"] or doc["passage"][:200],
-                "expected": doc["answers"][0],
-                "output": texts[-1],
-            }
-        )
+    records: list[Json] = [{"scores": [], "exact_match": [], "log_prob": [], "length": []} for _ in docs]
+    for temperature in options.temperatures:
+        params = sampling_params(options, temperature=temperature, max_new_tokens=task.new_tokens, stop="\n", seed=seed)
+        replies = dict(zip(texts, llm.sample([*prompts.values()], params, scores=False, engine=engine), strict=True))
+        tokens = [replies[text].tokens for text in originals]
+        log_probs = log_likelihoods(engine, [prompts[text] for text in originals], tokens, scored_at)
+        for record, own, own_tokens, log_prob in zip(records, versions, tokens, log_probs, strict=True):
+            doc = own[0]
+            answers = [replies[task.prompt(version)].text.strip() for version in own]
+            pairs = zip(answers, own, strict=True)
+            record["scores"].append([_SCORES[task.score](answer, version["answers"]) for answer, version in pairs])
+            record["exact_match"].append(exact_match(answers[0], doc["answers"]))
+            record["log_prob"].append(log_prob)
+            record["length"].append(len(own_tokens))
+            asked = doc["question"] or doc["passage"][:200]
+            record |= {"input": asked, "expected": doc["answers"][0], "output": answers[0]}
     return records
 
 
 def summarise(records: list[Json], options: HelmOptions) -> Json:
-    """A perturbed figure takes, for each item, the worse of the original's score and the perturbed one's."""
+    """The figures at each temperature. Under a perturbation, an item scores the worse of its two versions."""
     name = TASKS[options.benchmark].score
     figures: dict[str, Json] = {}
     for column, temperature in enumerate(options.temperatures):

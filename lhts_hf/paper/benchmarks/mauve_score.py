@@ -13,10 +13,12 @@ from ...data.loading import iter_rows
 from ...evaluation.intervals import Estimate, grouped_jackknife, mean, ratio
 from ...evaluation.metrics import repeats
 from ...files import Json
+from ...inference.llm import LLM
+from ...inference.torch_backend import best_device
 from ...lm.load_base import load_causal_lm
 from ...lm.model_frozen_linear import FrozenLinear
+from .asking import sampling_params
 from .options import MauveOptions
-from .system import System
 
 _DEFAULT_DATA = "Skylion007/openwebtext"
 _DEFAULT_TEXTS = 1000
@@ -53,33 +55,36 @@ def load_items(options: MauveOptions) -> list[str]:
     return texts
 
 
-def measure(system: System, options: MauveOptions, items: list[str], seed: int) -> list[Json]:
-    """A text that is no longer than its prompt has no human continuation, and gives an empty record."""
-    device = system.model.device
-    cut = options.prompt_length
+def measure(llm: LLM, options: MauveOptions, items: list[str], seed: int) -> list[Json]:
+    """The features of each text and of its continuations. One that is no longer than its prompt gets none."""
+    device = best_device()
     _featurizer(options.featurizer, device)  # a wrong name should fail before the sampling
-    texts = system.tokenizer(items, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
-    prompts = [[*system.model.config.start_tokens, *ids[:cut]] for ids in texts for _ in options.temperatures]
-    outputs = iter(system.generate(prompts, options.temperatures * len(items), options.max_new_tokens, [], seed))
-    records = []
-    for ids in texts:
-        human = ids[cut : cut + options.max_new_tokens]
-        own = [next(outputs).tokens for _ in options.temperatures]
-        whole = [system.decode(ids[:cut] + tokens) for tokens in (human, *own)]
-        record = {
-            "features": [_features(text, options.featurizer, device) for text in whole] if human else [],
-            "repeats": [repeats(tokens, 4) for tokens in own],
-            "length": [len(tokens) for tokens in own],
-            "input": system.decode(ids[:cut]),
-            "expected": system.decode(human),
-            "output": system.decode(own[-1]),
+    cut = options.prompt_length
+    texts = llm.tokenizer(items, add_special_tokens=False, verbose=False).input_ids
+    openings = {place: str(llm.tokenizer.decode(ids[:cut])) for place, ids in enumerate(texts) if len(ids) > cut}
+    prompts = [llm.tokenize({"prompt": opening}) for opening in openings.values()]
+    columns = []
+    for temperature in options.temperatures:
+        params = sampling_params(options, temperature=temperature, max_new_tokens=options.max_new_tokens, seed=seed)
+        columns.append(llm.sample(prompts, params, scores=False))
+
+    records: list[Json] = [{} for _ in items]
+    for (place, opening), *replies in zip(openings.items(), *columns, strict=True):
+        human = str(llm.tokenizer.decode(texts[place][: cut + options.max_new_tokens]))
+        whole = [human, *(opening + reply.text for reply in replies)]
+        records[place] = {
+            "features": [_features(text, options.featurizer, device) for text in whole],
+            "repeats": [repeats(reply.tokens, 4) for reply in replies],
+            "length": [len(reply.tokens) for reply in replies],
+            "input": opening,
+            "expected": human.removeprefix(opening),
+            "output": replies[-1].text,
         }
-        records.append(record if human else {})
     return records
 
 
 def mauve_interval(human: np.ndarray, model: np.ndarray, seed: int) -> Estimate | None:
-    """The jackknife leaves out a tenth of the texts at a time, and so also meets the noise of the clustering."""
+    """MAUVE of two tables of features. Its interval leaves out a tenth of the texts at a time, and clusters anew."""
 
     def score(kept: np.ndarray) -> float:
         features = {"p_features": human[kept], "q_features": model[kept]}

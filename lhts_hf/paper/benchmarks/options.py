@@ -13,6 +13,8 @@ class BenchmarkOptions:
         None, "Myopic temperatures on top; 0 is greedy. By default 1, 0.5 and 0 for analogy, and otherwise 1."
     )
     num_particles: int | None = option(None, "Sample the target with this many particles, at myopic temperature 1.")
+    length_policy: str | None = option(None, "As in `lhts generate`.", choices=("stepwise", "neutral", "exact"))
+    neutral_repeats: int | None = option(None, "As in `lhts generate`.")
     limit: int | None = option(None, "Use only this many items.")
     batch_size: int = option(8, "Items measured at once.")
     seed: int = option(0, "Seeds the items and the samples.")
@@ -47,6 +49,7 @@ class AnalogyOptions(BenchmarkOptions):
     """Multiple-choice analogies: Table 1 of the paper. --limit counts the questions of each variant, up to 1,400."""
 
     bank: str | None = option(None, "Mikolov's questions-words.txt. By default it is fetched from word2vec's source.")
+    chat: bool = option(False, "Ask through the chat template, with the examples as earlier turns.")
     samples_per_question: int = option(4, "Answers at each temperature above 0. The paper has 50.")
     joint_choice: bool = option(True, "Also find the choice that is likeliest under p as a whole.")
     batch_size: int = option(5, "Questions measured at once. Five follow the same examples, which makes 5 quick.")
@@ -63,7 +66,7 @@ class DatasetOptions(BenchmarkOptions):
 
 @dataclass
 class HelmOptions(DatasetOptions):
-    """XSum, BoolQ or open-book Natural Questions, on lm-evaluation-harness: Table 4 of the paper."""
+    """XSum, BoolQ or open-book Natural Questions, as in HELM: Table 4 of the paper."""
 
     num_fewshot: int = option(2, "This many first rows are the examples in every prompt, and are not measured.")
 

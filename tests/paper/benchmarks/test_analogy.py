@@ -6,16 +6,18 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
+import exact
+import numpy as np
 import pytest
 import tiny
 import torch
 
+from lhts_hf import LLM
 from lhts_hf.cli.main import main
 from lhts_hf.paper.benchmarks import analogy, analogy_bank
 from lhts_hf.paper.benchmarks.analogy_bank import fetch_bank, read_bank
 from lhts_hf.paper.benchmarks.analogy_questions import build_items, chosen, quoted
 from lhts_hf.paper.benchmarks.options import AnalogyOptions
-from lhts_hf.paper.benchmarks.system import Output
 
 BANK = "".join(
     f": {section}\n" + "".join(f"{section}{x} {x}{section} {section}z z{section}\n" for x in "cdefghijklmnop")
@@ -63,29 +65,40 @@ def test_only_a_unique_match_of_whole_words_counts(text, expected):
     assert chosen(text, [("big", "big"), ("big", "bigger"), ("low", "lower")]) == expected
 
 
-def test_the_figures_of_a_system_with_known_answers(bank):
+def test_a_chat_asks_the_same_questions_after_the_examples_as_turns(bank):
+    for plain, chat in zip(build_items(bank, 6, 0), build_items(bank, 6, 0, chat=True), strict=True):
+        assert [turn["role"] for turn in chat.prompt] == ["user", "assistant"] * 3 + ["user"]
+        assert " ".join(turn["content"] for turn in chat.prompt).split() == plain.prompt.split()
+
+
+def test_each_choice_is_scored_as_a_whole(bank):
+    llm = LLM(tiny.base("llama", max_position_embeddings=800), tokenizer=tiny.tokenizer())
+    items = build_items(bank, 1, 0)
+    prompts = [llm.tokenize(item.row()) for item in items]
+    found = analogy.choice_likelihoods(llm, llm.engine(), items, prompts)
+    for item, prompt, scores in zip(items, prompts, found, strict=True):
+        replies = [llm.tokenizer.encode(f" {quoted(pair)}") for pair in item.question.choices]
+        expected = exact.log_probs(llm.backend.model, prompt.tokens, replies)
+        assert scores.tolist() == pytest.approx(expected.tolist(), abs=1e-2)
+
+
+def test_the_figures_of_a_model_with_known_answers(bank, monkeypatch):
     items = build_items(bank, 6, 0)
-    questions = {item.prompt: item.question for item in items}
+    llm = LLM(tiny.base(max_position_embeddings=800), tokenizer=tiny.tokenizer())
+    questions = {tuple(llm.tokenize(item.row()).tokens): item.question for item in items}
 
-    class Known:
+    def sample(prompts, params, **options):
         """Right when greedy on distinct questions, validly wrong when greedy on duplicates, and else off the point."""
+        replies = []
+        for _, choices, answer in (questions[tuple(prompt.tokens)] for prompt in prompts):
+            wrong = len({first for first, _ in choices}) < 4
+            replies.append(SimpleNamespace(text="no" if params.temperature else quoted(choices[answer - wrong])))
+        return replies
 
-        model = SimpleNamespace(config=SimpleNamespace(start_tokens=[0]))
-        encode = staticmethod(lambda text, room: [0, text])
-        decode = staticmethod("".join)
-
-        def generate(self, prompts, temperatures, *settings):
-            for (_, prompt), temperature in zip(prompts, temperatures, strict=True):
-                _, choices, answer = questions[prompt]
-                wrong = len({first for first, _ in choices}) < 4
-                yield Output(["no" if temperature else quoted(choices[answer - wrong])], 0)
-
-        def reference_log_probs(self, prompts, endings):
-            right = [f" {quoted(questions[prompt].choices[questions[prompt].answer])}" for _, prompt in prompts]
-            return [ending == [text] for ending, text in zip(endings, right, strict=True)]
-
+    monkeypatch.setattr(llm, "sample", sample)
+    monkeypatch.setattr(analogy, "choice_likelihoods", lambda *_: np.eye(4)[[item.question.answer for item in items]])
     options = AnalogyOptions()
-    result = analogy.summarise(analogy.measure(Known(), options, items, 0), options)
+    result = analogy.summarise(analogy.measure(llm, options, items, 0), options)
     assert result["accuracy"] == {"distinct": 1, "duplicate": 0}
     values = {name: [cell["value"] for cell in row.values()] for name, row in result["figures"].items()}
     assert (values["duplicate valid"], values["duplicate joint choice"]) == ([0, 0, 1], [1, 1, 1])
@@ -114,8 +127,8 @@ def test_the_bank_is_fetched_once_and_checked(tmp_path, monkeypatch):
         fetch_bank()
 
 
-@pytest.mark.parametrize("sampling", ["--samples_per_question 2", "--num_particles 2"])
-def test_an_interrupted_run_goes_on_to_the_same_result(tmp_path, bank, base_folder, monkeypatch, capsys, sampling):
+@pytest.mark.parametrize("sampling", ["--samples_per_question 2", "--num_particles 2 --chat"])
+def test_an_interrupted_run_goes_on_to_the_same_result(tmp_path, bank, monkeypatch, capsys, sampling):
     monkeypatch.chdir(tmp_path)
     tiny.learned().save_pretrained("model")
     tiny.tokenizer().save_pretrained("model")

@@ -1,11 +1,13 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
 import pytest
 import tiny
 
+from lhts_hf import LLM
 from lhts_hf.cli.main import main
 from lhts_hf.paper.benchmarks import helm
 from lhts_hf.paper.benchmarks.answer_scores import calibration_error, exact_match, f1
@@ -13,7 +15,6 @@ from lhts_hf.paper.benchmarks.helm_tasks import TASKS, load_docs
 from lhts_hf.paper.benchmarks.mauve_score import mauve_interval
 from lhts_hf.paper.benchmarks.options import HelmOptions
 from lhts_hf.paper.benchmarks.perturbations import roughen, swap_gender
-from lhts_hf.paper.benchmarks.system import Output
 
 ROWS = [
     {"passage": f"He is {n}.", "question": "is he", "answer": n % 2 == 0, "document": "a b c", "summary": "a b"}
@@ -66,26 +67,21 @@ def test_the_default_data_is_the_right_part_of_the_hubs(monkeypatch):
     assert [doc["question"] for doc in docs] == ["NaturalQuestionsShort"] * 4
 
 
-def test_boolq_figures_of_a_system_with_known_answers(folder):
-    class Known:
-        """Says Yes with probability 0.8, unless the question is about a woman."""
+def test_boolq_figures_of_a_model_with_known_answers(folder, monkeypatch):
+    llm = LLM(tiny.base(max_position_embeddings=128), tokenizer=tiny.tokenizer())
+    seen = []
 
-        line_breaks, decode, seen = (), staticmethod("".join), ()
+    def sample(prompts, params, **options):
+        """Says Yes, unless the question is about a woman."""
+        seen.extend(llm.tokenizer.decode(prompt.tokens) for prompt in prompts)
+        return [SimpleNamespace(text=" No" if "is she?" in text else " Yes", tokens=[1, 2]) for text in seen]
 
-        def encode(self, text, room):
-            self.seen += (text,)
-            return text
-
-        def generate(self, prompts, *settings):
-            return [Output([" No" if "is she?" in prompt else " Yes", "\nmore"], np.log(0.8)) for prompt in prompts]
-
-    options, system = HelmOptions(dataset="rows.jsonl", num_fewshot=1, temperature=[0]), Known()
+    monkeypatch.setattr(llm, "sample", sample)
+    monkeypatch.setattr(helm, "log_likelihoods", lambda engine, prompts, *_: [np.log(0.8)] * len(prompts))
+    options = HelmOptions(dataset="rows.jsonl", num_fewshot=1, temperature=[0])
     options.benchmark = "boolq"
-    figures = helm.summarise(helm.measure(system, options, helm.load_items(options), 0), options)["figures"]
-    assert (
-        "Passage: He is 0.\nQuestion: is he?\nAnswer: Yes\n\nPassage: He is 1.\nQuestion: is he?\nAnswer:"
-        in system.seen
-    )
+    figures = helm.summarise(helm.measure(llm, options, helm.load_items(options), 0), options)["figures"]
+    assert "Passage: He is 0.\nQuestion: is he?\nAnswer: Yes\n\nPassage: He is ?.\nQuestion: is he?\nAnswer:" in seen
     assert {name: row["0"]["value"] for name, row in figures.items()} == pytest.approx(
         {"exact_match": 0.4, "exact_match fairness": 0, "exact_match robustness": 0.4}
         | {"calibration error": (2 * 0.2 + 3 * 0.8) / 5, "length": 2}

@@ -1,0 +1,34 @@
+"""The settings and the prompts that a benchmark gives an `LLM`."""
+
+import warnings
+from typing import Any
+
+from ...data.columns import Row
+from ...inference.llm import LLM
+from ...inference.replies import Prompt
+from ...lm.model_prefix import check_context
+from ...lm.sampling_params import SamplingParams
+from .options import BenchmarkOptions
+
+
+def sampling_params(options: BenchmarkOptions, **settings: Any) -> SamplingParams:
+    """The benchmark's flags, with other `settings` of `SamplingParams`."""
+    return SamplingParams(
+        long_horizon_temperature=options.long_horizon_temperature,
+        num_particles=options.num_particles or 0,
+        length_policy=options.length_policy,
+        neutral_repeats=options.neutral_repeats,
+        **settings,
+    )
+
+
+def fitted_prompt(llm: LLM, row: Row, new_tokens: int) -> Prompt:
+    """The prompt of `lhts generate`. As in HELM, one that is too long loses its beginning, but for its start token."""
+    prompt = llm.tokenize(row)
+    limit = llm.backend.context_length
+    check_context(new_tokens + 2, limit, "Use a model with a longer context.")
+    if limit is None or len(prompt.tokens) + new_tokens <= limit:
+        return prompt
+    warnings.warn("Some prompts lost their beginning to fit the model's context.", stacklevel=1)
+    start = [token for token in prompt.tokens[:1] if token in (llm.backend.start_token_id, llm.tokenizer.bos_token_id)]
+    return prompt._replace(tokens=start + prompt.tokens[len(start) + new_tokens - limit :])
