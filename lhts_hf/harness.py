@@ -1,4 +1,4 @@
-"""Importing this gives lm-evaluation-harness the model type `lhts`. See docs/evaluation.md."""
+"""Importing this gives lm-evaluation-harness the model type `lhts`. See docs/benchmarks.md."""
 
 import copy
 import warnings
@@ -14,10 +14,9 @@ from .lm.generate_mixin import OWN_OPTIONS
 from .lm.generate_options import warn_about_training
 from .lm.load_base import bars_if_slow
 from .lm.model_prefix import add_start_tokens
-from .lm.particles_length import choose_length_policy
-from .lm.sampling_params import check_repeats
+from .lm.sampling_params import SamplingParams
 from .model import LHTSForCausalLM
-from .options import check_whole, one_temperature
+from .options import check_whole
 
 
 @register_model("lhts")
@@ -29,17 +28,17 @@ class HarnessModel(HFLM):
 
     def __init__(self, pretrained: str | PreTrainedModel, **kwargs: Any) -> None:
         settings = {name: value for name in OWN_OPTIONS if (value := kwargs.pop(name, None)) is not None}
-        one_temperature("long_horizon_temperature", settings.get("long_horizon_temperature", 1))
         check_whole("num_particles", settings.get("num_particles"), 1)
-        check_whole("neutral_repeats", settings.get("neutral_repeats"), 0)
+        params = SamplingParams(**settings)
         super().__init__(pretrained, **kwargs)
         is_wrapped = self.model.config.model_type == LHTSConfig.model_type
         # The copy shares the weights, and keeps these settings out of a model that the caller goes on using.
         model = copy.copy(self.model) if is_wrapped else LHTSForCausalLM.from_base(self.model)
         model.generation_config = copy.deepcopy(model.generation_config)
         vars(model.generation_config).update(settings)
-        policy = choose_length_policy(model.config, settings.get("length_policy"))
-        check_repeats(policy, settings.get("neutral_repeats", 0))
+        params = params.resolved(model.config, vars(model.generation_config))
+        if params.kind.has_particles:  # the default of every command, which is not that of `generate`
+            vars(model.generation_config)["neutral_repeats"] = params.neutral_repeats
         self._model = model
 
     @property

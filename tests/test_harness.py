@@ -95,6 +95,12 @@ def test_a_stock_model_takes_the_temperature_and_particles(base_folder):
     assert not hasattr(model.generation_config, "num_particles")
 
 
+@pytest.mark.parametrize(("given", "used"), [({}, 2), ({"neutral_repeats": 0}, 0), ({"length_policy": "exact"}, 0)])
+def test_particles_treat_repeats_as_in_every_command(given, used):
+    harness = HarnessModel(tiny.base(), tokenizer=tiny.tokenizer(), **PARTICLES, **given)
+    assert harness.model.generation_config.neutral_repeats == used
+
+
 def test_the_command_runs_a_task(base_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     without_own_tasks = partialmethod(TaskManager.__init__, include_defaults=False)  # listing them takes long

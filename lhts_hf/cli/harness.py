@@ -53,11 +53,7 @@ def harness_arguments(argv: list[str]) -> list[str]:
         ("long_horizon_temperature", number, "By default the checkpoint's, else 1."),
         ("num_particles", int, "Generate with this many particles, even where the task asks for greedy decoding."),
         ("length_policy", str, "stepwise, neutral or exact. By default the checkpoint's own, else stepwise."),
-        (
-            "neutral_repeats",
-            int,
-            "Give particles no bonus for what follows a repeated n-gram of this size. Default: 0.",
-        ),
+        ("neutral_repeats", int, "As in `lhts generate`: by default 2, unless the length policy is exact."),
     ):
         parser.add_argument(*with_hyphens(name), type=kind, metavar="X", help=text)
     options, others = parser.parse_known_args(argv[1:] if argv[:1] == ["run"] else argv)
