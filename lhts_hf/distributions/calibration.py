@@ -44,7 +44,7 @@ def fit_calibration_temperature(logits: ArrayLike, labels: ArrayLike) -> float:
         )
 
     def slope(log_temperature: float) -> float:
-        """Of the log loss in 1/T, in which it is convex."""
+        """The derivative of the log loss in 1/T, in which that loss is convex."""
         return float((((logits / math.exp(log_temperature)).softmax(1) * finite).sum(1) - own).mean())
 
     low, high = (math.log(-float(finite.mean())) + side * _WIDEST for side in (-1, 1))

@@ -32,7 +32,7 @@ class InformationNormal(MultivariateNormal):
 
 
 def _exact_logs(probs: Tensor) -> Tensor:
-    """torch's own logits clamp a probability of 0 to 1e-7, which a high temperature would make likely."""
+    """The logs, with -inf for a probability of 0. torch takes that as 1e-7, which a high T would make likely."""
     return probs.masked_fill(probs == 0, 1).log().masked_fill(probs == 0, -torch.inf)
 
 

@@ -32,7 +32,7 @@ def image_key(image: Tensor) -> str:
 
 
 def estimate_elbo(pipeline: DDPMPipeline, images: Tensor, timesteps: int, seed: int) -> Tensor:
-    """An unbiased estimate in nats for each of a batch of uint8 images. It does not depend on the rest of the batch."""
+    """An unbiased estimate of each uint8 image's ELBO, in nats. It does not depend on the rest of the batch."""
     unet = pipeline.unet
     process = Process(pipeline.scheduler)
     rng = np.random.default_rng(seed)
@@ -52,7 +52,7 @@ def estimate_elbo(pipeline: DDPMPipeline, images: Tensor, timesteps: int, seed: 
 
 
 class ElboCache:
-    """Lines of an image's hash and its ELBO, in a folder named by the model and the settings.
+    """ELBOs on disk: lines of an image's hash and its ELBO, in a folder named by the model and the settings.
 
     Each writer has its own file, so processes can share the folder, and a kill can damage only a last line.
     """

@@ -27,7 +27,7 @@ ImageSource: TypeAlias = str | os.PathLike[str] | datasets.Dataset | Rows
 
 
 def conform(image: Image.Image, shape: tuple[int, int, int]) -> Tensor:
-    """Upright, on white where it is transparent, scaled to cover `shape` and cropped to its centre, as uint8."""
+    """The image as uint8: upright, on white where it is transparent, and scaled and cropped to `shape`."""
     channels, height, width = shape
     image = ImageOps.exif_transpose(image)
     if image.mode == "F":
@@ -122,7 +122,7 @@ def load_images(
     column: str | None = None,
     limit: int | None = None,
 ) -> ImageSet:
-    """`source` is a name, a `datasets.Dataset`, or a list of PIL images or paths."""
+    """The images of `source`: a name, a `datasets.Dataset`, or a list of PIL images or paths."""
     if isinstance(source, ImageSet):
         return source
     if isinstance(source, str | os.PathLike):

@@ -38,7 +38,7 @@ def load_features(name: str, device: torch.device) -> Callable[[Tensor], Tensor]
 
 
 def frechet_distance(real: Tensor, sampled: Tensor) -> Estimate | None:
-    """Between two sets of features. The jackknife leaves out a tenth of the samples at a time.
+    """The Fréchet distance between two sets of features, with a jackknife over tenths of the samples.
 
     The interval does not cover the distance's bias, which grows as the samples get fewer.
     """

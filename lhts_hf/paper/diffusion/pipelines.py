@@ -45,7 +45,7 @@ def _json(path: Path) -> Json:
 
 
 def _load(name: str) -> tuple[UNet2DModel, DDPMScheduler]:
-    """The two parts, from subfolders, or from the top where the first DDPM repositories keep them."""
+    """The network and its scheduler, from subfolders, or from the top as in the first DDPM repositories."""
     try:
         index = _file(name, INDEX_NAME)
     except (ValueError, OSError) as error:

@@ -85,7 +85,7 @@ class Process:
         return self.scales[timestep] * (pixels - guess).square().flatten(1).sum(1)
 
     def fixed_cost(self, pixels: Tensor) -> Tensor:
-        """What needs no network: the KL from the prior, and the steps' mismatch in variance."""
+        """The part of each image's cost that needs no network: the KL from the prior, and a mismatch in variance."""
         last = self.signal[-1]
         prior = (last * (pixels.cpu().double().square() - 1) - torch.log1p(-last)) / 2
         return (prior + self.mismatch).flatten(1).sum(1)

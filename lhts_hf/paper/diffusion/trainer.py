@@ -1,4 +1,4 @@
-"""`LHTSDiffusionTrainer`."""
+"""The trainer that finetunes a DDPM toward p^(1/T)."""
 
 import hashlib
 import math
@@ -170,7 +170,7 @@ class LHTSDiffusionTrainer(HubTrainer):
     # Saving. A checkpoint is a pipeline of the averaged weights, and its statistics hold the raw ones.
 
     def _settings(self) -> Json:
-        """JSON has no infinity, so no clip is None."""
+        """The settings of LHTS, for JSON. An infinite clip is written as None."""
         return {name: None if math.isinf(value := getattr(self.args, name)) else value for name in _SETTINGS}
 
     def _record(self) -> Json:
@@ -220,4 +220,4 @@ class LHTSDiffusionTrainer(HubTrainer):
         self._average.load_state_dict({"shadow_params": averaged, "optimization_step": step})
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        """`_restore` has loaded the weights."""
+        """Do nothing, since `_restore` has loaded the weights."""

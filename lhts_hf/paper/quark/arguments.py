@@ -1,4 +1,4 @@
-"""`QuarkTrainingArguments`."""
+"""The settings of `QuarkTrainer`."""
 
 import math
 from dataclasses import dataclass

@@ -14,7 +14,7 @@ _CHUNK_SIZE = 128
 
 
 class ControlledModel(nn.Module):
-    """`model` gains `count` tokens that begin near the start token, and that it never predicts."""
+    """A causal LM with `count` control tokens added. They begin near the start token, and are never predicted."""
 
     reference: Network
 
@@ -41,7 +41,7 @@ class ControlledModel(nn.Module):
         return Policy(nn.Module.to(self.reference, self.model.device)), own
 
     def _states(self, policy: Policy, firsts: list[int], samples: list[Sample]) -> tuple[Tensor, Tensor]:
-        """The state that each sampled token is predicted from, and that token. Each row begins with its `firsts`."""
+        """The state that each sampled token is predicted from, and that token. Row i begins with `firsts[i]`."""
         rows = [[self.start, *sample.prompt, *sample.tokens] for sample in samples]
         ids, mask, _ = pad_left(rows, self.start, policy.device)
         ids = torch.where(positions_of(mask) == 0, ids.new_tensor(firsts)[:, None], ids)

@@ -14,6 +14,8 @@ POOL_NAME = "quark_pool.json"
 
 
 class Sample(NamedTuple):
+    """One entry of the pool, as a checkpoint stores it."""
+
     prompt: list[int]  # without the start token
     tokens: list[int]
     reward: float  # log p for each token, so that stopping early earns nothing

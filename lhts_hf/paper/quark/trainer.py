@@ -1,4 +1,4 @@
-"""`QuarkTrainer`."""
+"""The trainer of Quark: it samples a pool, ranks it by likelihood, and imitates each quantile."""
 
 import copy
 import os
