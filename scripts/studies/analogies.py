@@ -1,0 +1,107 @@
+"""The paper's analogies on a chat model: does greedy decoding fall for a shared first word, and does a low T not?
+
+Each batch's answers are kept in the output folder, and a rerun does only what is missing. The table is paired by
+question, on as many as every sampler has answered.
+"""
+
+import argparse
+import json
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from keeping import once
+
+from lhts_hf import LLM, SamplingParams
+from lhts_hf.cli.machine import load_llm
+from lhts_hf.evaluation.intervals import mean
+from lhts_hf.files import Json
+from lhts_hf.hub.card import show
+from lhts_hf.inference.engine import Engine
+from lhts_hf.paper.benchmarks.analogy import choice_likelihoods
+from lhts_hf.paper.benchmarks.analogy_bank import read_bank
+from lhts_hf.paper.benchmarks.analogy_questions import Item, Question, build_items, chosen
+
+MODEL = "ibm-granite/granite-4.0-350m"
+BATCH = 16
+BLOCKS = {"duplicate": 16, "distinct": 8}  # the questions from each section, which follow the same examples
+CACHED_TOKENS = 2048
+Params = partial(SamplingParams, max_new_tokens=16, seed=0)
+SAMPLERS = {
+    "greedy": Params(sampler="greedy"),
+    "4 particles at T = 0.25": Params(sampler="particles", long_horizon_temperature=0.25),
+    "beam search of 4": Params(sampler="beam"),
+}
+TRAINED_SAMPLERS = {"trained, greedy": Params(sampler="model_greedy", long_horizon_temperature=0.25)}
+
+
+def questions(bank: Path, variant: str) -> list[Item]:
+    sections = read_bank(bank)
+    items = build_items(sections, len(sections) * BLOCKS[variant], 0, chat=True, block_size=BLOCKS[variant])
+    return [item for item in items if item.variant == variant]
+
+
+def answer(llm: LLM, engine: Engine, items: list[Item]) -> Json:
+    """For each sampler and question: the choice that was named, the reply, and the rows that it cost."""
+    prompts = [llm.tokenize(item.row()) for item in items]
+    found: Json = {}
+    for name, params in (TRAINED_SAMPLERS if llm.backend.is_trained else SAMPLERS).items():
+        llm.batch_size = 8 if params.sampler.endswith("greedy") else 4 * BATCH  # more lone rows would share no cache
+        pairs = zip(items, llm.sample(prompts, params, scores=False, engine=engine), strict=True)
+        found[name] = [(chosen(reply.text, item.question.choices), reply.text, reply.rows) for item, reply in pairs]
+    if not llm.backend.is_trained:
+        tables = choice_likelihoods(llm, engine, items, prompts)
+        found["joint choice"] = [(int(table.argmax()), table.tolist(), 0) for table in tables]
+    return found
+
+
+def has_shared_word(question: Question, choice: int | None) -> bool:
+    firsts = Counter(first for first, _ in question.choices)
+    return choice is not None and firsts[question.choices[choice][0]] > 1
+
+
+def report(variant: str, items: list[Item], folder: Path) -> None:
+    answers: dict[str, list[Json]] = {}
+    for path in sorted(folder.glob(f"{variant}-*.json")):
+        for name, part in json.loads(path.read_bytes()).items():
+            answers.setdefault(name, []).extend(part)
+    asked = [item.question for item in items[: min(map(len, answers.values()), default=0)]]
+    is_odd = np.array([not has_shared_word(question, question.answer) for question in asked])
+    print(f"{variant}: {len(asked)} questions. In {is_odd.sum()}, no other choice has the right one's first word.")
+    print("| | right | over greedy | shared word | over greedy | right if unshared | over greedy | valid | rows |")
+    tables = {}
+    for name, own in answers.items():
+        picks = [(question, pick) for question, (pick, _, _) in zip(asked, own, strict=False)]
+        right = np.array([100.0 * (pick == question.answer) for question, pick in picks])
+        tables[name] = (right, np.array([100.0 * has_shared_word(*pair) for pair in picks]), right[is_odd])
+        cells = [name]
+        for column, greedy in zip(tables[name], tables["greedy"], strict=True):
+            cells += [show(mean(column), 1), show(mean(column - greedy), 1)]
+        valid = np.mean([pick is not None for _, pick in picks])
+        print("|", " | ".join(cells), f"| {100 * valid:.0f} | {np.mean([rows for _, _, rows in own]):.1f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bank", type=Path, help="Mikolov's questions-words.txt.")
+    parser.add_argument("--models", nargs="*", default=[MODEL], help="The base model, and then one trained from it.")
+    parser.add_argument("--variants", nargs="+", choices=list(BLOCKS), default=list(BLOCKS))
+    parser.add_argument("--output", type=Path, default=Path("outputs/analogies"))
+    options = parser.parse_args()
+    options.output.mkdir(parents=True, exist_ok=True)
+    variants = {variant: questions(options.bank, variant) for variant in options.variants}
+    for name in options.models:
+        llm = load_llm(name, dtype="bfloat16")
+        engine = llm.engine(CACHED_TOKENS)
+        kind = "trained" if llm.backend.is_trained else "base"
+        for variant, items in variants.items():
+            for begin in range(0, len(items), BATCH):
+                job = partial(answer, llm, engine, items[begin : begin + BATCH])
+                once(options.output / f"{variant}-{kind}-{begin:04}.json", job)
+    for variant, items in variants.items():
+        report(variant, items, options.output)
+
+
+if __name__ == "__main__":
+    main()
