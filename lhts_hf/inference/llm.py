@@ -54,7 +54,7 @@ class LLM:
         self.backend = model if isinstance(model, Backend) else load_backend(model, tokenizer, dtype, api_key, timeout)
         self.tokenizer = self.backend.tokenizer
         self._neutral_costs: dict[tuple[str, float], float] = {}
-        self.batch_size = min(batch_size, self.backend.max_rows or batch_size)
+        self.batch_size = batch_size
         self._rows = RowTokenizer(
             self.tokenizer,
             self.backend.start_token_id,
@@ -137,7 +137,7 @@ class LLM:
             own = self.resolve(given)
             cost = self._length_cost(calibration or prompts, own)
             indices.sort(key=lambda index: -len(prompts[index].tokens))  # a lack of memory then shows at once
-            size = max(1, self.batch_size // own.branches)
+            size = max(1, min(self.batch_size, self.backend.max_rows or _NO_LIMIT) // own.branches)
             for batch in (indices[begin : begin + size] for begin in range(0, len(indices), size)):
                 engine.add([prompts[index] for index in batch], own, streams=streams, length_cost=cost)
                 while engine.is_busy:

@@ -97,7 +97,7 @@ class UrlBackend(Backend):
             )
 
     def identity(self) -> Json:
-        """A server does not show its weights, so this holds what it says of them. Its address may change."""
+        """A server does not show its weights, so this holds what it says of them."""
         card = self.server.card
         sizes = card.get("meta") or {}
         return {

@@ -37,7 +37,8 @@ from lhts_hf.data.options import PromptOptions
 from lhts_hf.data.prompting import Prompter
 from lhts_hf.data.question_files import read_questions
 from lhts_hf.data.questions import Question
-from lhts_hf.evaluation.intervals import Estimate, mean, ratio
+from lhts_hf.evaluation.intervals import mean, ratio
+from lhts_hf.hub.card import show
 from lhts_hf.inference import gguf_predictor
 from lhts_hf.inference.gguf_library import Context, Entry, GgufFile
 from lhts_hf.inference.replies import Prompt, Reply
@@ -60,10 +61,6 @@ def answer(llm: LLM, path: Path, places: slice, params: SamplingParams = SEARCH)
     prompter, questions = _read(path)
     prompts = llm.ask(prompter, questions[:: max(1, len(questions) // 64)][places])
     return prompts, llm.sample(prompts, replace(params, stop=prompter.stop_strings()))
-
-
-def show(estimate: Estimate | None, digits: int = 2) -> str:
-    return "" if estimate is None else "{value:.{0}f} ({low:.{0}f} to {high:.{0}f})".format(digits, **estimate)
 
 
 class Mirrored(Context):

@@ -66,7 +66,7 @@ def test_with_every_token_listed_each_sampler_gives_torchs_replies(serve, in_tor
 def test_the_search_needs_only_the_top_tokens_in_either_dialect(serve, in_torch, settings):
     llm = connect(serve(**settings))
     assert (llm.backend.top_tokens, llm.backend.context_length) == (20, 48)
-    assert llm.batch_size == (4 if "owner" in settings else 32)
+    assert llm.backend.max_rows == (4 if "owner" in settings else None)
     params = SamplingParams(sampler="search", long_horizon_temperature=0.15, max_new_tokens=4)
     for ours, expected in zip(llm.generate(QUESTIONS, params), in_torch.generate(QUESTIONS, params), strict=True):
         assert ours.tokens == expected.tokens
