@@ -1,62 +1,126 @@
-"""Reading which choice a reply makes. A reply that names several and settles on none has made no choice."""
+"""Reading which choice a reply makes. One that only mentions a choice, or settles on none, has made no choice."""
 
 import re
 from collections.abc import Sequence
 from string import ascii_uppercase
 
-from .numbers import boxed
-from .texts import contains, normalised
+from .formulas import as_latex, without_markup
+from .numbers import expected_number, only_number
+from .places import Place, declarations, first_sentence, statements
+from .texts import contains, same_text
 
-TRUTHS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
-UNLISTED_LETTERS = "ABCDEFGHIJ"  # where the choices are part of the question's text
-_STATEMENT = re.compile(r"\b(?:answer|(?:correct|best|right) (?:choice|option))\b(?: is| would be|\s*:)[\s:]*", re.I)
+TRUTHS = {"yes": "yes", "true": "yes", "y": "yes", "t": "yes", "no": "no", "false": "no", "n": "no", "f": "no"}
+_LONGEST_READ = 2000  # characters at each end of a reply that states no answer
 # "A" and "I" before a word are English, unless that word shows them to be a label.
-_LETTER = r"(?![AI] (?!is\b|because\b|and\b|or\b)[a-z0-9]|I['\u2019])([A-Z])(?![\w-]|\.\w)"
+_LETTER = r"(?![AI] (?!(?:is|because|since|as|and|or|which|seems|here)\b)[a-z\d]|I['\u2019])([A-Z])(?![\w+#-]|\.\w)"
+_OPENING = re.compile(rf"(?i:option |choice |letter )?[(\[\"']?(?:{_LETTER}|([a-z])(?:[)\]]|\.?$|\. ))")
+_AFTER_LABEL = re.compile(r"\W*$|[.:,)\]]| [-(]| (?:because|since)\b| is (?:the )?(?:correct|right|best|answer)")
+_CHOSEN = re.compile(
+    rf"(?:(?<!\w)\(|\b(?i:option|choice|pick|choose|select|say|go with|it is|it's|that is|be|so|thus|therefore|hence)"
+    rf",? \(?){_LETTER}(?! ?[=<>*/^])|\b([A-Z])\)? is (?:the )?(?:correct|right|best|answer)"
+)
+_HEDGE = re.compile(r"(?i:option )?\W{0,3}[A-Z]\W{0,3}(?:,|/| or | and )(?i: ?option )?\W{0,3}[A-Z]\b(?! [a-z])")
+_REJECTION = re.compile(
+    r"(?:\b(?:not|nor|neither|rule out|eliminate|consider|look at|if|whether)|n't|cannot)\b[^.,;\n]{0,80}"
+    r"|(?:^|(?<=[.,;\n]))(?:\s?\(?[A-Z][.)] )?[^.,;\n]{0,200}?"
+    r"\b(?:is|are) (?:wrong|incorrect|ruled out|not (?:the )?(?:correct|right|answer))",
+    re.IGNORECASE,
+)
 
 
-def _conclusions(reply: str) -> list[str]:
-    """The places to look for a choice, surest first."""
-    plain = re.sub(r"\\text\w*|[*`$]", "", reply)
-    stated = [plain[match.end() :] for match in _STATEMENT.finditer(plain)]
-    return [text.strip(" \n{}") for text in (boxed(plain), *reversed(stated), plain) if text]
+def _plain(text: str) -> str:
+    return without_markup(as_latex(text)).strip(" \n*")
+
+
+def _spelled(text: str, choices: Sequence[str]) -> list[int]:
+    """The choices that `text` is, in words or as a number."""
+    if same := [index for index, choice in enumerate(choices) if same_text(text, choice)]:
+        return same
+    number = only_number(text)
+    return [i for i, choice in enumerate(choices) if number and "\\" not in choice and expected_number(choice) == number]
 
 
 def _named(text: str, choices: Sequence[str]) -> list[int]:
     """The choices whose text is in `text`, without those that are only a part of another that is."""
     found = [index for index, choice in enumerate(choices) if choice and contains(text, choice)]
-    longer = {i: [j for j in found if normalised(choices[j]) != normalised(choices[i])] for i in found}
+    longer = {i: [j for j in found if not same_text(choices[j], choices[i])] for i in found}
     return [i for i in found if not any(contains(choices[j], choices[i]) for j in longer[i])]
 
 
-def read_letter(reply: str, choices: Sequence[str]) -> str | None:
-    letters = ascii_uppercase[: len(choices)] or UNLISTED_LETTERS
-    for text in _conclusions(reply):
-        line = text.partition("\n")[0]
-        if len(same := [i for i, c in enumerate(choices) if c.casefold() == line.rstrip(".").casefold()]) == 1:
-            return letters[same[0]]
-        opening = re.match(rf"(?i:option |choice )?[(\[]?(?:{_LETTER}|([a-z])(?:[)\]]|\.?$))", line)
-        is_list = len(set(re.findall(r"^\(?([A-Z])[.)] ", text, re.M))) > 1
-        is_hedged = re.match(r"\W*[A-Z]\W*(?:,|/| or | and )\W*[A-Z]\b(?! [a-z])", line)
-        if opening and not is_list and not is_hedged and (letter := (opening[1] or opening[2]).upper()) in letters:
-            return letter
-        mentioned = {letter for letter in re.findall(rf"(?<![\w.°-]){_LETTER}", text) if letter in letters}
-        sentence = re.split(r"(?<=[.!?])\s", line)[0]
-        for found in ({letters[i] for i in _named(part, choices)} for part in (sentence, text)):
-            if len(found) == 1 and not is_list and not is_hedged:
-                return found.pop()
-        if len(mentioned) == 1:
-            return mentioned.pop()
-    return None
+def _one(indices: Sequence[int]) -> str | None:
+    return ascii_uppercase[indices[0]] if len(set(indices)) == 1 else None
+
+
+def _leading(text: str, choices: Sequence[str], is_stated: bool) -> str | None:
+    """The choice that `text` is or opens with. Unless it `is_stated` as the answer, a letter must look like a label."""
+    line = text.partition("\n")[0].strip()
+    match = _OPENING.match(line)
+    letter = (match[1] or match[2]).upper() if match else "?"
+    is_offered = letter in (ascii_uppercase[: len(choices)] or ascii_uppercase)
+    if not (is_offered and len(line.strip("().")) == 1) and (spelled := _one(_spelled(line, choices))):
+        return spelled
+    if not match or not is_offered or _HEDGE.match(line):
+        return None
+    rest = line[match.end() :]
+    if re.match(r" ?[=<>*/^\\]", rest) or re.match(r"[^,;]{0,80}? is (?:wrong|incorrect)", first_sentence(rest[2:])):
+        return None
+    is_label = match[2] or _AFTER_LABEL.match(rest) or _one(_spelled(rest, choices)) == letter
+    return letter if is_label or (is_stated and not re.match(r" [A-Z]\b", rest)) else None
+
+
+def _implied(text: str, choices: Sequence[str]) -> str | None:
+    """The only choice that `text` picks or names, apart from those that it rejects."""
+    kept = _REJECTION.sub(" ", text)
+    picked = {ascii_uppercase.index(match[1] or match[2]) for match in _CHOSEN.finditer(kept)}
+    picked = {index for index in picked if index < (len(choices) or len(ascii_uppercase))}
+    if re.search(r"\b[A-Z]\)? (?:or|and) \(?[A-Z]\b", kept) and picked:
+        return None
+    return _one(list(picked) or _named(first_sentence(kept), choices) or _named(kept, choices))
+
+
+def _conclusions(reply: str) -> list[Place]:
+    """Boxes and statements, the latest first."""
+    return sorted(declarations(reply) + statements(reply), reverse=True)
+
+
+def _is_list(text: str) -> bool:
+    return len(set(re.findall(r"^\(?([A-Z])[.):] ", text, re.MULTILINE))) > 1
+
+
+def read_letter(reply: str, choices: Sequence[str] = ()) -> str | None:
+    """The letter of the reply's choice. With no `choices`, as where they are part of the question, any letter counts."""
+    choices = [_plain(choice) for choice in choices[: len(ascii_uppercase)]]
+    for place in _conclusions(reply):
+        text = _plain(place.text[:_LONGEST_READ])
+        if _HEDGE.match(text):
+            return None
+        if place.cue.startswith("answer:") and _is_list(text):
+            continue
+        found = _leading(text, choices, is_stated=bool(place.cue))
+        if found := found or (_implied(first_sentence(text), choices) if place.cue else None):
+            return found
+    if len(reply) > 2 * _LONGEST_READ:
+        reply = f"{reply[:_LONGEST_READ]}\n{reply[-_LONGEST_READ:]}"
+    for box in reversed(declarations(reply)):
+        reply = reply[: box.start] + reply[box.end :]
+    text = _plain(reply)
+    last_line = text.rpartition("\n")[2]
+    if _is_list(text):
+        return None if re.match(r"\(?[A-Z][.):] ", last_line) else _implied(last_line, choices)
+    found = _leading(text, choices, is_stated=False) or _leading(last_line, choices, is_stated=False)
+    return found or (None if _HEDGE.match(text) else _implied(text, choices))
 
 
 def read_truth(reply: str) -> str | None:
     """Yes or no. The "no" of "no doubt" is no answer."""
     word = r"\b(yes|true|false|no(?![ -]\w))\b"
-    for text in _conclusions(reply.lower()):
-        text = re.sub(r"\bnot (true|false)\b", lambda match: "false" if match[1] == "true" else "true", text)
-        text = re.sub(r"\b(?:yes or no|true or false)\b", "", text)
-        if opening := re.match(rf"\W*(?:{word}|(no) (?:it|they|he|she|there|you|i|we|because|the)\b)", text):
-            return TRUTHS[opening[1] or opening[2]]
+    for said in (*(place.text for place in _conclusions(reply)), reply):
+        text = _plain(said).lower()
+        text = re.sub(r"(?:\bnot|n't) (true|false)\b", lambda match: " false" if match[1] == "true" else " true", text)
+        text = re.sub(r"\b(?:yes or no|true or false|yes/no|true/false|yes and no)\b", "", text)
+        sentence = r"(no) (?:it|they|he|she|there|you|i|we|because|the)\b"
+        if opening := re.match(rf"\W*+(?:{word}|{sentence}|([yntf])(?:\W*$|[.,)]?\n))", text):
+            return TRUTHS[opening[opening.lastindex or 0]]
         if len(found := {TRUTHS[said] for said in re.findall(word, text)}) == 1:
             return found.pop()
     return None

@@ -1,41 +1,131 @@
 """Reading replies' answers with no right answer at hand, as a vote needs."""
 
-import re
+import logging
+import operator
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
-from .choices import read_letter, read_truth
-from .numbers import last_number
-from .texts import normalised
+import regex
 
-MARKERS = ("number", "choice", "text", "contains", "math")
+from .choices import TRUTHS, read_letter, read_truth
+from .mathematics import is_formula, read_formula, same_formula
+from .numbers import expected_number, only_number, read_number, same_number
+from .objects import expected_json, read_json
+from .own_markers import MarkerFunction, call_marker, load_marker
+from .places import declarations, statements
+from .texts import contains, read_text, same_text
+
+logger = logging.getLogger(__name__)
+
+_PATTERN_SECONDS = 2
 
 
-def _narrowed(text: str | None, pattern: str | None) -> str | None:
+class Rule(NamedTuple):
+    """A built-in marker. An answer is a text that a person would recognise, and None where there is none."""
+
+    read: Callable[[str, Sequence[str]], str | None]  # a reply's answer, given the question's choices
+    expect: Callable[[str], str | None]  # the answer that a cell of right answers gives
+    matches: Callable[[str, str], bool]  # whether an answer that was read counts as an expected one
+    kind: str  # what a right answer must be
+
+
+def _letter(answer: str) -> str | None:
+    letter = answer.strip("()[]. ").upper()
+    return letter if len(letter) == 1 and "A" <= letter <= "Z" else None
+
+
+def _truth(answer: str) -> str | None:
+    return {**TRUTHS, "1": "yes", "0": "no"}.get(answer.lower().removesuffix(".0").rstrip(".!"))
+
+
+RULES = {
+    "number": Rule(lambda text, _: read_number(text), expected_number, same_number, "one clear number"),
+    "choice": Rule(read_letter, _letter, operator.eq, "a choice's letter"),
+    "text": Rule(lambda text, _: read_text(text), read_text, same_text, "text"),
+    "contains": Rule(lambda text, _: read_text(text), read_text, contains, "text"),
+    "math": Rule(lambda text, _: read_formula(text), read_formula, same_formula, "a formula"),
+    "json": Rule(lambda text, _: read_json(text), expected_json, operator.eq, "JSON"),
+}
+YES_OR_NO = Rule(lambda text, _: read_truth(text), _truth, operator.eq, "yes or no")  # `choice` where none are listed
+MARKERS = tuple(RULES)
+
+
+def check_marker(marker: str | MarkerFunction | None, pattern: str | None) -> None:
+    """Refuse a marker's name or a pattern that cannot work, without running anything."""
+    if not (marker is None or callable(marker) or marker in MARKERS or ":" in str(marker)):
+        raise ValueError(f"--marker must be one of {', '.join(MARKERS)} or file.py:name, not {marker!r}.")
+    try:
+        regex.compile(pattern or "")
+    except regex.error as error:
+        raise ValueError(f"--answer_pattern is not a valid regular expression: {error}.") from None
+
+
+def narrowed(text: str | None, pattern: str | None) -> str | None:
+    """The last match of `pattern`, or its group. With no pattern it is all of `text`."""
     if text is None or not pattern:
-        return text
-    matches = list(re.finditer(pattern, text))
-    return next((group for group in matches[-1].groups() if group is not None), matches[-1][0]) if matches else None
+        return text and text.strip()
+    try:
+        last = deque(regex.finditer(pattern, text.strip(), timeout=_PATTERN_SECONDS), maxlen=1)
+    except TimeoutError:
+        logger.warning("--answer_pattern takes too long on a reply, which counts as no answer. Simplify the pattern.")
+        return None
+    return next((group for group in last[0].groups() if group is not None), last[0][0]) if last else None
 
 
-def _read(text: str, marker: str | Callable[..., Any], choices: Sequence[str]) -> str | None:
-    if marker in ("number", "math"):
-        found = last_number(text)
-        return None if found is None else str(found)
-    if marker == "choice":
-        return read_letter(text, choices) or read_truth(text)
-    return normalised(text) or None
+def merged(answers: Sequence[str | None], matches: Callable[[str, str], bool]) -> list[str | None]:
+    """`answers`, where those that match all have the shortest one's spelling. Their order plays no part."""
+    spellings: dict[str | None, str | None] = {None: None}
+    distinct: list[str] = []
+    for answer in sorted({answer for answer in answers if answer is not None}, key=lambda text: (len(text), text)):
+        spellings[answer] = next((other for other in distinct if matches(answer, other)), answer)
+        if spellings[answer] == answer:
+            distinct.append(answer)
+    return [spellings[answer] for answer in answers]
+
+
+def _suited_to_replies(texts: list[str], choices: Sequence[str]) -> Rule:
+    def most(test: Callable[[str], object]) -> bool:
+        return 2 * sum(bool(test(text)) for text in texts) > len(texts)
+
+    def conclusion(text: str) -> str:
+        places = declarations(text) or statements(text)
+        return places[-1].text.partition("\n")[0] if places else text
+
+    if choices or most(lambda text: regex.match(r"[*(]*[A-Z](?:[.)*]|$)", conclusion(text))):
+        return RULES["choice"]
+    if most(lambda text: '":' in text and read_json(text)):
+        return RULES["json"]
+    if most(lambda text: regex.match(r"(?i)\W*(?:yes|no|true|false)\b(?! \w)", conclusion(text))):
+        return YES_OR_NO
+    if any(is_formula(said) and not only_number(said) for said in map(conclusion, texts)):
+        return RULES["math"]
+    return RULES["number"] if most(read_number) else RULES["contains"]
 
 
 def read_answers(
     texts: Sequence[str | None],
-    marker: str | Callable[..., Any] | None,
+    marker: str | MarkerFunction | None,
     pattern: str | None = None,
     choices: Sequence[str] = (),
 ) -> list[str | None]:
-    """Each reply's answer. Equal answers are the same string, and None abstains."""
-    texts = [_narrowed(text, pattern) for text in texts]
+    """Each reply's answer. Those that the marker finds equal are the same text, and None abstains.
+
+    `texts` are what follows any reasoning, or None where that was cut off. With no marker, one is chosen that suits
+    them. A function, or the name of one, is called with one empty right answer and an empty row.
+    """
+    check_marker(marker, pattern)
+    texts = [narrowed(text, pattern) for text in texts]
+    said = [text for text in texts if text]
     if marker is None:
-        has_numbers = 2 * sum(last_number(text or "") is not None for text in texts) > len(texts)
-        marker = "choice" if choices else "number" if has_numbers else "text"
-    return [None if text is None else _read(text, marker, choices) for text in texts]
+        rule = _suited_to_replies(said, choices)
+    elif callable(marker) or marker not in RULES:
+        function = marker if callable(marker) else load_marker(marker)
+        results = [(0.0, None, True) if text is None else call_marker(function, text, [""], {}) for text in texts]
+        return merged([answer for _, answer, _ in results], operator.eq if all(r[2] for r in results) else same_text)
+    elif marker == "choice" and not choices:
+        rule = max(RULES[marker], YES_OR_NO, key=lambda rule: sum(bool(rule.read(text, ())) for text in said))
+    else:
+        rule = RULES[marker]
+    answers = {text: rule.read(text, choices) for text in set(said)}
+    return merged([answers.get(text or "") for text in texts], rule.matches)

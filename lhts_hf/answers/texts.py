@@ -1,27 +1,59 @@
 """Comparing short answers as text."""
 
-import re
 import unicodedata
 
-_UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # scripts that put no spaces between words
+import regex
+
 _ARTICLES = ("a", "an", "the")
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"  # no spaces end their words
+_TOKEN = regex.compile(
+    rf"""[{_UNSPACED}]\p{{M}}*
+    | (?:(?<![\w-])-)?(?:\d+(?:[./:]\d+)*|(?<![\w.])\.\d+)(?:(?![{_UNSPACED}])\p{{L}})*  # with its sign and its point
+    | (?:(?![{_UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}])+(?:(?:\+\+?|\#|(?<=\b\w)--?)(?![\w+\#-]))?  # also C++, C# and A-
+    | [\p{{Sm}}\p{{Sc}}\p{{So}}^%&@] | !(?==) | (?<=\w\ )[-*/](?=\ \w) | (?<=\w)\*(?=\w) | \[(?=-?\d) | (?<=\d)\]""",
+    regex.VERBOSE,
+)
+_INNER_MARK = regex.compile(r"(?<=\p{L})[-.'\u2019](?=\p{L})")
 
 
 def words(text: str) -> list[str]:
     """As in SQuAD: no case, punctuation or articles."""
-    return [word for word in re.sub(r"[^\w\s]", "", text.lower()).split() if word not in _ARTICLES]
+    return [word for word in regex.sub(r"[^\p{L}\p{N}_\s]", "", text.lower()).split() if word not in _ARTICLES]
 
 
-def normalised(text: str) -> str:
-    """`words` as one text. A number keeps its point and its sign, and an answer such as "A" or "+" is not lost."""
-    text = unicodedata.normalize("NFKC", text).casefold()
-    spelled = re.sub(r"(?<=\d)[./:](?=\d)", "_", re.sub(r"(?<!\w)-(?=\d)", "_", text))
-    kept = "".join(f"_{ord(char):x}" if unicodedata.category(char)[0] == "M" else char for char in spelled)
-    return " ".join(words(_UNSPACED.sub(r" \g<0> ", kept))) or text.strip().rstrip(".") or text.strip()
+def _spellings(text: str) -> list[list[str]]:
+    """The words, numbers and symbols of `text`, twice: "U.S." and "well-known" can each be one word or two."""
+    text = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
+    text = regex.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text)
+    return [_TOKEN.findall(version) for version in (text, _INNER_MARK.sub("", text))]
 
 
-def contains(text: str, part: str) -> bool:
-    """Whether `part` is in `text` as whole words, where a hyphen or an apostrophe may end a word."""
-    wanted = f" {normalised(part)} "
-    parted = re.sub(r"(?<=[^\W\d])[-'\u2019\u2013\u2014/]", " ", text)
-    return any(wanted in f" {normalised(version)} " for version in (text, parted))
+def _comparable(text: str, answer: str) -> list[tuple[str, str]]:
+    """Both in each spelling, without articles, and without currency signs unless both have one."""
+    if not all(regex.search(r"\p{Sc}", each) for each in (text, answer)):
+        text, answer = (regex.sub(r"\p{Sc}", " ", each) if regex.search(r"\w", each) else each for each in (text, answer))
+    pairs = []
+    for found, wanted in zip(_spellings(text), _spellings(answer), strict=True):
+        if not wanted:  # punctuation alone, such as "] )"
+            return [("".join(text.split()).rstrip("."), "".join(answer.split()).rstrip(".") or ".")]
+        dropped = ("the",) if wanted[-1] == "a" else () if wanted[-1] in _ARTICLES else _ARTICLES  # as in "vitamin A"
+        first, second = (" ".join(token for token in each if token not in dropped) for each in (found, wanted))
+        pairs.append((f" {first} ", f" {second} "))
+    return pairs
+
+
+def same_text(first: str, second: str) -> bool:
+    """Whether two texts differ only in case, punctuation and articles. Symbols and the signs of numbers count."""
+    if {first.casefold().rstrip(".!"), second.casefold().rstrip(".!")} in ({"y", "yes"}, {"n", "no"}):
+        return True
+    return all(any(one == other for one, other in _comparable(*pair)) for pair in ((first, second), (second, first)))
+
+
+def contains(text: str, answer: str) -> bool:
+    """Whether `answer` is in `text` as whole words, other than straight after "not"."""
+    pairs = _comparable(text, answer)
+    return any(wanted in found.replace(f" not{wanted}", " ") for found, wanted in pairs) or same_text(text, answer)
+
+
+def read_text(text: str) -> str | None:
+    return " ".join(text.split()) or None

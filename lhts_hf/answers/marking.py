@@ -1,0 +1,145 @@
+"""Marking replies against right answers, and choosing the marker that suits those answers."""
+
+import operator
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from ..data.report import shorten
+from .choices import TRUTHS
+from .mathematics import is_formula
+from .numbers import only_number
+from .own_markers import MarkerFunction, call_marker, load_marker, marker_name
+from .reading import RULES, YES_OR_NO, Rule, check_marker, merged, narrowed
+from .texts import same_text
+
+_NEARLY_ALL = 0.8
+_MOST_NAMED = 5  # rows in an error
+_SPREADSHEET_ERROR = re.compile(r"#(?:N/A|(?:DIV/0|VALUE|REF|NUM|NULL|SPILL)!|NAME\?)")
+_GAP = re.compile(r"n/?a|nan|null|none|tbd|[-?]+", re.IGNORECASE)  # among numbers or letters, these are no answers
+
+
+class Answered(Protocol):
+    """What marking needs of a question."""
+
+    @property
+    def where(self) -> str: ...
+    @property
+    def answers(self) -> Sequence[str]: ...
+    @property
+    def choices(self) -> Sequence[str]: ...
+    @property
+    def record(self) -> Mapping[str, object]: ...
+
+
+class Mark(NamedTuple):
+    score: float  # from 0 to 1
+    answer: str | None  # what the reply says, found without the right answer
+
+
+def _right_answers(question: Answered, pattern: str | None) -> list[str]:
+    """A worked answer is read by the pattern too, if it has a match."""
+    return [answer if question.choices else narrowed(answer, pattern) or answer for answer in question.answers]
+
+
+@dataclass(frozen=True)
+class Marker:
+    name: str
+    rule: Rule | MarkerFunction
+    pattern: str | None = None
+    reason: str = "as asked"
+
+    def mark(self, texts: Sequence[str | None], question: Answered) -> list[Mark]:
+        """The marks of replies to one question. `texts` are as for `read_answers`, and equal answers are one text."""
+        texts = [narrowed(text, self.pattern) for text in texts]
+        distinct = [text for text in dict.fromkeys(texts) if text is not None]
+        right = _right_answers(question, self.pattern)
+        marks: dict[str | None, Mark] = {None: Mark(0.0, None)}
+        if isinstance(self.rule, Rule):
+            matches = self.rule.matches
+            expected = [answer for answer in map(self.rule.expect, right) if answer is not None]
+            for text in distinct:
+                found = self.rule.read(text, question.choices)
+                marks[text] = Mark(float(found is not None and any(matches(found, each) for each in expected)), found)
+        else:
+            matches = operator.eq
+            for text in distinct:
+                try:
+                    score, found, is_own = call_marker(self.rule, text, right, question.record)
+                except ValueError as error:
+                    raise ValueError(f"{question.where}: {error}") from error
+                marks[text] = Mark(score, found)
+                matches = matches if is_own else same_text
+        answers = merged([marks[text].answer for text in texts], matches)
+        return [Mark(marks[text].score, answer) for text, answer in zip(texts, answers, strict=True)]
+
+
+def _suited_to_answers(rows: list[list[str]], has_choices: bool, in_sentences: bool) -> tuple[str, str]:
+    """The name of the marker that suits nearly all of the right answers, and why."""
+    filled = [row for row in rows if not _SPREADSHEET_ERROR.fullmatch(row[0]) and not _GAP.fullmatch(row[0])]
+
+    def share(test: Callable[[str], object]) -> float:
+        return sum(any(map(test, row)) for row in filled) / max(1, len(filled))
+
+    if has_choices:
+        return "choice", "the questions have choices"
+    if share(lambda answer: answer.lower().rstrip(".!") in TRUTHS) >= _NEARLY_ALL:
+        return "choice", "the answers are yes or no"
+    if share(RULES["choice"].expect) >= _NEARLY_ALL:
+        return "choice", "the answers are letters"
+    if share(lambda answer: re.match(r"""(?:\[\s*|<tool_call>\s*|```json\s*)?\{\s*["']""", answer)) >= _NEARLY_ALL:
+        return "json", "the answers are JSON objects"
+    numbers = share(only_number)
+    formulas = share(lambda answer: not only_number(answer) and is_formula(answer))
+    if formulas and numbers + formulas > 0.5:
+        return "math", "the answers are formulas" if not numbers else "the answers are numbers and formulas"
+    if share(lambda answer: only_number(answer) or re.fullmatch(r"-?[\d.]+,\d+", answer)) >= _NEARLY_ALL:
+        return "number", "the answers are numbers"
+    if in_sentences:
+        return "contains", "the answers are text, and a chat model replies in sentences"
+    return "text", "the answers are text"
+
+
+def _refuse_misfits(marker: Marker, rule: Rule, questions: Sequence[Answered], is_asked: bool) -> None:
+    def fits(answer: str) -> bool:
+        is_gap = _SPREADSHEET_ERROR.fullmatch(answer) and not (is_asked and rule.kind == "text")
+        return not is_gap and rule.expect(answer) is not None
+
+    misfits = [question for question in questions if not any(map(fits, _right_answers(question, marker.pattern)))]
+    if not misfits:
+        return
+    named = [f"{question.where}: {shorten(question.answers[0])}" for question in misfits[:_MOST_NAMED]]
+    if len(misfits) > _MOST_NAMED:
+        named.append(f"and {len(misfits) - _MOST_NAMED} more")
+    raise ValueError(
+        f"The marker {marker.name} ({marker.reason}) needs each answer to be {rule.kind}, and {len(misfits)} of "
+        f"{len(questions)} cannot be read so: {'; '.join(named)}. Correct or remove those rows, or give another --marker."
+    )
+
+
+def choose_marker(
+    questions: Sequence[Answered],
+    marker: str | MarkerFunction | None = None,
+    pattern: str | None = None,
+    in_sentences: bool = False,
+) -> Marker:
+    """The marker that is asked for, or else the one that suits the answers. It is tried on every question at once."""
+    check_marker(marker, pattern)
+    rows = [_right_answers(question, pattern) for question in questions]
+    if callable(marker) or (marker is not None and marker not in RULES):
+        function = marker if callable(marker) else load_marker(marker)
+        for question, right in zip(questions, rows, strict=True):
+            try:
+                call_marker(function, right[0], right, question.record)
+            except ValueError as error:
+                raise ValueError(f"{question.where}: {error}") from error
+        return Marker(marker if isinstance(marker, str) else marker_name(function), function, pattern)
+    has_choices = any(question.choices for question in questions)
+    name, reason = (marker, "as asked") if marker else _suited_to_answers(rows, has_choices, in_sentences)
+    rule = RULES[name]
+    if name == "choice" and not has_choices:
+        rule = max(rule, YES_OR_NO, key=lambda rule: (sum(bool(rule.expect(row[0])) for row in rows), rule.kind))
+    chosen = Marker(name, rule, pattern, reason)
+    _refuse_misfits(chosen, rule, questions, is_asked=marker is not None)
+    return chosen
