@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .paper.diffusion.trainer import LHTSDiffusionTrainer as LHTSDiffusionTrainer
     from .paper.quark.arguments import QuarkTrainingArguments
     from .paper.quark.trainer import QuarkTrainer
+    from .tasks.evaluating import evaluate_task
     from .training.arguments import LHTSTrainingArguments
     from .training.trainer import LHTSTrainer
 
@@ -37,6 +38,7 @@ __all__ = [
     "QuarkTrainingArguments",
     "SamplingParams",
     "TemperedELBOCallback",
+    "evaluate_task",
     "metric_path",
 ]
 
@@ -53,6 +55,7 @@ _MODULES = {
     "QuarkTrainer": "paper.quark.trainer",
     "QuarkTrainingArguments": "paper.quark.arguments",
     "TemperedELBOCallback": "evaluation.callback",
+    "evaluate_task": "tasks.evaluating",
     "metric_path": "evaluation.metrics",
 }
 

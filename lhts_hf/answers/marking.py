@@ -49,30 +49,43 @@ class Marker:
     rule: Rule | MarkerFunction
     pattern: str | None = None
     reason: str = "as asked"
+    reads_answers: bool = True  # False for a user's function that returns only scores
 
-    def mark(self, texts: Sequence[str | None], question: Answered) -> list[Mark]:
-        """The marks of replies to one question. `texts` are as for `read_answers`, and equal answers are one text."""
-        texts = [narrowed(text, self.pattern) for text in texts]
-        distinct = [text for text in dict.fromkeys(texts) if text is not None]
+    @property
+    def for_votes(self) -> str | MarkerFunction:
+        """The `marker` of `SamplingParams` whose votes count the same answers as equal."""
+        if not self.reads_answers:
+            return "text"
+        return self.name if isinstance(self.rule, Rule) or ":" in self.name else self.rule
+
+    def expected(self, question: Answered) -> list[str]:
+        """The right answers, as replies are compared with them."""
         right = _right_answers(question, self.pattern)
-        marks: dict[str | None, Mark] = {None: Mark(0.0, None)}
-        if isinstance(self.rule, Rule):
-            matches = self.rule.matches
-            expected = [answer for answer in map(self.rule.expect, right) if answer is not None]
-            for text in distinct:
-                found = self.rule.read(text, question.choices)
-                marks[text] = Mark(float(found is not None and any(matches(found, each) for each in expected)), found)
-        else:
-            matches = operator.eq
-            for text in distinct:
-                try:
-                    score, found, is_own = call_marker(self.rule, text, right, question.record)
-                except ValueError as error:
-                    raise ValueError(f"{question.where}: {error}") from error
-                marks[text] = Mark(score, found)
-                matches = matches if is_own else same_text
-        answers = merged([marks[text].answer for text in texts], matches)
-        return [Mark(marks[text].score, answer) for text, answer in zip(texts, answers, strict=True)]
+        return list(filter(None, map(self.rule.expect, right))) if isinstance(self.rule, Rule) else right
+
+    def judge(self, text: str | None, question: Answered) -> Mark:
+        """The mark of what a reply says after any reasoning. None, where that was cut off, is no answer."""
+        text = narrowed(text, self.pattern)
+        if text is None:
+            return Mark(0.0, None)
+        if not isinstance(self.rule, Rule):
+            return Mark(*_call(self.rule, text, self.expected(question), question)[:2])
+        found = self.rule.read(text, question.choices) if text else None
+        is_right = found is not None and any(self.rule.matches(found, each) for each in self.expected(question))
+        return Mark(float(is_right), found)
+
+    def agreed(self, marks: Sequence[Mark]) -> list[Mark]:
+        """The marks of replies to one question, with one spelling for answers that are equal, as a vote needs."""
+        own = operator.eq if self.reads_answers else same_text
+        answers = merged([mark.answer for mark in marks], self.rule.matches if isinstance(self.rule, Rule) else own)
+        return [mark._replace(answer=answer) for mark, answer in zip(marks, answers, strict=True)]
+
+
+def _call(function: MarkerFunction, text: str, right: list[str], question: Answered) -> tuple[float, str | None, bool]:
+    try:
+        return call_marker(function, text, right, question.record)
+    except ValueError as error:
+        raise ValueError(f"{question.where}: {error}") from error
 
 
 def _suited_to_answers(rows: list[list[str]], has_choices: bool, in_sentences: bool) -> tuple[str, str]:
@@ -129,12 +142,9 @@ def choose_marker(
     rows = [_right_answers(question, pattern) for question in questions]
     if callable(marker) or (marker is not None and marker not in RULES):
         function = marker if callable(marker) else load_marker(marker)
-        for question, right in zip(questions, rows, strict=True):
-            try:
-                call_marker(function, right[0], right, question.record)
-            except ValueError as error:
-                raise ValueError(f"{question.where}: {error}") from error
-        return Marker(marker if isinstance(marker, str) else marker_name(function), function, pattern)
+        tried = [_call(function, right[0], right, question) for question, right in zip(questions, rows, strict=True)]
+        name = marker if isinstance(marker, str) else marker_name(function)
+        return Marker(name, function, pattern, reads_answers=any(has_answer for *_, has_answer in tried))
     has_choices = any(question.choices for question in questions)
     name, reason = (marker, "as asked") if marker else _suited_to_answers(rows, has_choices, in_sentences)
     rule = RULES[name]
@@ -143,3 +153,9 @@ def choose_marker(
     chosen = Marker(name, rule, pattern, reason)
     _refuse_misfits(chosen, rule, questions, is_asked=marker is not None)
     return chosen
+
+
+def accuracy(texts: Sequence[str | None], questions: Sequence[Answered], in_sentences: bool = False) -> list[float]:
+    """The score of one reply's `final` text for each question, under the marker that suits their answers."""
+    marker = choose_marker(questions, in_sentences=in_sentences)
+    return [marker.judge(text, question).score for text, question in zip(texts, questions, strict=True)]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -11,8 +12,10 @@ from typing import Any, TypeVar
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..files import Json, explaining_write_errors
+from ..files import Json, explaining_write_errors, write_text
 from ..lm.load_versions import check_version
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _Record = TypeVar("_Record")
@@ -28,32 +31,55 @@ def digest(contents: object) -> str:
 
 
 class Journal:
-    """A JSON Lines file: what the run is, and then one line for each batch. A run uses `map` or `recall`, not both."""
+    """A JSON Lines file: what the run is, and then one line for each batch. A run uses `map` or `recall`, not both.
+
+    The file of a run with another identity is refused, unless that run called `finish`. Then it is replaced.
+    """
 
     def __init__(self, path: Path, identity: Json) -> None:
         self.path = path
         self.identity = json.loads(json.dumps(identity))
-        whole = path.read_bytes().rpartition(b"\n")[0] if path.exists() else b""  # a kill can leave half a line
-        self.batches = self._read(whole) if whole else []
-        self._size = len(whole) + 1 if whole else 0
+        self.batches: list[list[Any]] = []
+        self._size = 0  # the bytes of the file that are to stay, or 0 if it is to be written anew
+        if path.exists() and (whole := path.read_bytes().rpartition(b"\n")[0]):  # a kill can leave half a line
+            self._read(whole)
 
-    def _read(self, data: bytes) -> list[list[Any]]:
-        remedy = "Delete it to start again, or choose another --output."
+    def refusal(self, problem: str) -> ValueError:
+        return ValueError(f"{self.path} {problem}. Delete it to start again, or choose another --output.")
+
+    def _read(self, data: bytes) -> None:
         try:
             header, *batches = map(json.loads, data.split(b"\n"))
             version = int(header["format_version"])
             earlier = dict(header["identity"])
         except (ValueError, TypeError, KeyError):
-            raise ValueError(f"{self.path}, the progress of an earlier run, is damaged. {remedy}") from None
+            raise self.refusal("is the progress of an earlier run, and is damaged") from None
         check_version(version, FORMAT_VERSION, self.path)
+        has_finished = bool(header.get("finished"))
         if changed := [key for key, value in earlier.items() if self.identity.get(key) != value]:
-            raise ValueError(f"{self.path} is the progress of a run that differs in {', '.join(changed)}. {remedy}")
-        return batches
+            if not has_finished:
+                raise self.refusal(f"is the progress of a run that differs in {', '.join(changed)}")
+            logger.warning("The replies kept in %s differ in %s, so they are replaced.", self.path, ", ".join(changed))
+            return
+        self.batches = batches
+        if earlier == self.identity and not has_finished:  # an older release may have recorded less
+            self._size = len(data) + 1
 
-    def _append(self, entry: object) -> None:
+    def _rewrite(self, **notes: object) -> None:
+        header = {"format_version": FORMAT_VERSION, "identity": self.identity, **notes}
+        write_text(self.path, "".join(json.dumps(entry) + "\n" for entry in (header, *self.batches)))
+
+    def add(self, entry: list[Any]) -> None:
         if not self._size:
-            self._write({"format_version": FORMAT_VERSION, "identity": self.identity})
+            self._rewrite()
+            self._size = self.path.stat().st_size
         self._write(entry)
+        self.batches.append(entry)
+
+    def finish(self) -> None:
+        """Keep the file for a run that can reuse it, and let any other run replace it."""
+        self._rewrite(finished=True)
+        self._size = 0
 
     def _write(self, entry: object) -> None:
         with explaining_write_errors(self.path), self.path.open("ab") as file:
@@ -71,7 +97,7 @@ class Journal:
         name = json.dumps(key)
         if name not in self._by_key:
             self._by_key[name] = compute()
-            self._append([key, self._by_key[name]])
+            self.add([key, self._by_key[name]])
         return self._by_key[name]
 
     def map(
@@ -81,7 +107,6 @@ class Journal:
         done = sum(map(len, self.batches))
         with tqdm(total=len(items), initial=done, desc="Measuring", unit="item") as progress:
             for begin in range(done, len(items), batch_size):
-                self.batches.append(measure(items[begin : begin + batch_size], batch_seed(seed, begin)))
-                self._append(self.batches[-1])
+                self.add(measure(items[begin : begin + batch_size], batch_seed(seed, begin)))
                 progress.update(len(self.batches[-1]))
         return [record for batch in self.batches for record in batch]

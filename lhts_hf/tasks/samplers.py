@@ -1,132 +1,86 @@
-"""The samplers that are compared: their settings, what each has to draw, and how it makes one reply of that."""
+"""The settings that a task compares, the runs of the model that serve them, and what each makes of a question."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
-from ..lm.configuration import LHTSConfig
-from .markers import Mark
-from .options import (
-    DEFAULT_MYOPIC_TEMPERATURES,
-    DEFAULT_PARTICLE_TEMPERATURE,
-    DEFAULT_PARTICLES,
-    DEFAULT_TEMPERATURE,
-    SAMPLERS,
-    SamplerOptions,
-)
+from ..answers.marking import Mark
+from ..inference.llm import LLM
+from ..inference.replies import Reply, winner_of_vote
+from ..lm.sampling_params import SAMPLERS, SamplingParams
+from .options import DEFAULT_MYOPIC_TEMPERATURES, SamplerOptions
 
-OURS = ("particles", "particle_vote", "model", "model_greedy")
-TRAINED = ("model", "model_greedy")
+OURS = tuple(name for name, sampler in SAMPLERS.items() if sampler.long_horizon is not None)
 FROM_MYOPIC = ("myopic", "vote", "likeliest")  # these share one set of samples for each temperature
-# What someone would run instead, on the same budget.
-RIVALS = {"particles": "beam", "particle_vote": "vote", "model": "myopic", "model_greedy": "greedy"}
-RIVALS |= {"myopic": "greedy", "vote": "beam", "likeliest": "vote", "beam": "vote"}
-_LABELS = {
-    "greedy": "greedy",
-    "myopic": "myopic temperature {T:g}",
-    "vote": "vote of {K} at {T:g}",
-    "likeliest": "likeliest of {K} at {T:g}",
-    "beam": "beam search of {K}",
-    "particles": "{K} particles at T = {T:g}",
-    "particle_vote": "vote of {K} particles at T = {T:g}",
-    "model": "trained model at T = {T:g}",
-    "model_greedy": "trained model at T = {T:g}, greedy",
-}
-
-
-class Setting(NamedTuple):
-    sampler: str
-    temperature: float = 1.0
-    size: int = 1
-
-    @property
-    def label(self) -> str:
-        return _LABELS[self.sampler].format(T=self.temperature, K=self.size)
-
-
-class Reply(NamedTuple):
-    text: str
-    log_prob: float
-    weight: float  # its share of a pool of particles, else 1
-    rows: int  # next-token predictions spent on it
-    length: int
-    repeats: int  # 4-grams that occurred earlier in it
-    cut_off: bool
 
 
 class Outcome(NamedTuple):
     """What one setting made of one question."""
 
-    reply: Reply
-    mark: Mark
-    score: float  # the mark's, or for myopic sampling the mean over all samples that were drawn
+    pool: list[Reply]  # the replies that it drew, or chose among
+    marks: list[Mark]  # one for each of those
+    counted: Sequence[int]  # the places of those that it is scored on: its choice, or all of myopic's samples
     rows: float
     seconds: float
-    candidates: list[float]  # the scores of the replies that it chose among
+
+    @property
+    def score(self) -> float:
+        return self.mean(lambda _, mark: mark.score)
+
+    def mean(self, read: Callable[[Reply, Mark], float]) -> float:
+        return sum(read(self.pool[place], self.marks[place]) for place in self.counted) / len(self.counted)
 
 
-def list_settings(options: SamplerOptions, config: LHTSConfig) -> list[Setting]:
-    is_trained = config.kind != "untrained"
-    names = [name for name in SAMPLERS if name in (options.samplers or SAMPLERS)]
-    if not is_trained and (asked := set(options.samplers or []) & set(TRAINED)):
-        raise ValueError(f"The sampler {min(asked)!r} needs a trained LHTS checkpoint as --model.")
-    low, high = config.trained_temperatures or (DEFAULT_TEMPERATURE, DEFAULT_TEMPERATURE)
-    temperatures: dict[str, Sequence[float]] = {
-        **dict.fromkeys(FROM_MYOPIC, options.myopic_temperatures or DEFAULT_MYOPIC_TEMPERATURES),
-        "particles": options.long_horizon_temperature or [DEFAULT_PARTICLE_TEMPERATURE],
-        "particle_vote": options.long_horizon_temperature or [DEFAULT_TEMPERATURE],
-        **dict.fromkeys(TRAINED, options.long_horizon_temperature or [min(max(DEFAULT_TEMPERATURE, low), high)]),
-    }
-    sizes = sorted(set(options.num_particles or [DEFAULT_PARTICLES]))
-    return [
-        Setting(name, temperature, size)
-        for name in names
-        if is_trained or name not in TRAINED
-        for size in (sizes if "{K}" in _LABELS[name] else [1])
-        for temperature in temperatures.get(name, [1.0])
-    ]
+def list_settings(llm: LLM, options: SamplerOptions, shared: SamplingParams) -> list[SamplingParams]:
+    """Each sampler with each value that applies to it, resolved. `shared` has what is the same for all."""
+    usable = [name for name, sampler in SAMPLERS.items() if sampler.reads == "base" or llm.backend.is_trained]
+    settings = []
+    for name in (name for name in SAMPLERS if name in (options.samplers or usable)):
+        sizes: Sequence[int | None] = options.num_particles or [None]
+        long_horizon: Sequence[float | None] = (name in OURS and options.long_horizon_temperature) or [None]
+        myopic = (options.myopic_temperatures or DEFAULT_MYOPIC_TEMPERATURES) if name in FROM_MYOPIC else [1.0]
+        for size, first, second in product(sizes, long_horizon, myopic):
+            given = replace(shared, sampler=name, num_particles=size, long_horizon_temperature=first, temperature=second)
+            settings.append(llm.resolve(given))
+    return list(dict.fromkeys(settings))
 
 
-def plan_draws(settings: Sequence[Setting], is_stepwise: bool) -> dict[Setting, Setting]:
-    """For each setting, the run of the model that serves it. Only the stepwise policy needs another pool for a vote."""
+def varied_temperature(setting: SamplingParams) -> float:
+    """The one temperature that a task varies for this sampler, or 1 if it has none."""
+    return (setting.long_horizon_temperature if setting.sampler in OURS else setting.temperature) or 1.0
+
+
+def plan_draws(settings: Sequence[SamplingParams]) -> dict[SamplingParams, SamplingParams]:
+    """For each setting, the run of the model that serves it. The first K of more samples are those that K would be."""
     draws = {}
     for setting in settings:
+        draws[setting] = setting
         if setting.sampler in FROM_MYOPIC:
-            sizes = [s.size for s in settings if s.sampler in FROM_MYOPIC and s.temperature == setting.temperature]
-            draws[setting] = Setting("myopic", setting.temperature, max(sizes))
-        elif setting.sampler == "particle_vote" and not is_stepwise:
-            draws[setting] = setting._replace(sampler="particles")
-        else:
-            draws[setting] = setting
+            sharing = (other for other in settings if other.sampler in FROM_MYOPIC)
+            size = max(other.branches for other in sharing if other.temperature == setting.temperature)
+            draws[setting] = replace(setting, sampler="likeliest", num_particles=size)
     return draws
 
 
-def _vote(replies: Sequence[Reply], marks: Sequence[Mark]) -> int:
-    """The reply whose answer has the most weight. Replies with no answer abstain, and the likelier one wins a tie."""
-    totals: dict[str | None, float] = defaultdict(float)
-    for reply, mark in zip(replies, marks, strict=True):
-        totals[mark.answer] += reply.weight * (mark.answer is not None)
-    return max(range(len(replies)), key=lambda i: (totals[marks[i].answer], replies[i].weight, replies[i].log_prob))
-
-
-def decide(setting: Setting, replies: Sequence[Reply], marks: Sequence[Mark], seconds: float) -> Outcome:
-    """`replies` are one question's part of a draw: independent samples, or the chosen reply and then any pool."""
-    rows: float = replies[0].rows
+def decide(
+    setting: SamplingParams, drawn: Reply, seconds: float, mark: Callable[[list[Reply]], list[Mark]]
+) -> Outcome:
+    """The outcome of `setting`, from its draw's reply to one question. A vote is counted with the task's marker."""
+    pool = drawn.pool
+    rows: float = drawn.rows
     if setting.sampler == "myopic":
-        count = len(replies)
-        scores = [mark.score for mark in marks]
-        rows = sum(reply.rows for reply in replies) / count
-        return Outcome(replies[0], marks[0], sum(scores) / count, rows, seconds / count, [])
+        rows = sum(len(reply.tokens) for reply in pool) / len(pool)
+        return Outcome(pool, mark(pool), range(len(pool)), rows, seconds / len(pool))
     if setting.sampler in FROM_MYOPIC:
-        seconds *= setting.size / len(replies)
-        used = slice(setting.size)
-        rows = sum(reply.rows for reply in replies[used])
+        seconds *= setting.branches / len(pool)
+        pool = [replace(reply, weight=1 / setting.branches) for reply in pool[: setting.branches]]
+        rows = 1 + sum(len(reply.tokens) - 1 for reply in pool)  # the first tokens all come from one prediction
+    marks = mark(pool)
+    if setting.kind.pick == "vote":
+        place = winner_of_vote(pool, [mark.answer for mark in marks])
+    elif setting.kind.pick == "likeliest":
+        place = max(range(len(pool)), key=lambda place: pool[place].log_p or 0.0)
     else:
-        used = slice(1, None) if setting.sampler == "particle_vote" else slice(1)
-    replies = replies[used]
-    marks = marks[used]
-    if setting.sampler == "likeliest":
-        chosen = max(range(len(replies)), key=lambda index: replies[index].log_prob)
-    else:
-        chosen = _vote(replies, marks)
-    return Outcome(replies[chosen], marks[chosen], marks[chosen].score, rows, seconds, [mark.score for mark in marks])
+        place = [(reply.text, reply.tokens) for reply in pool].index((drawn.text, drawn.tokens))
+    return Outcome(pool, marks, [place], rows, seconds)

@@ -1,19 +1,24 @@
 """From a run's outcomes to the figures of its result file."""
 
 from collections.abc import Callable, Sequence
-from math import comb
 
 import numpy as np
 
+from ..answers.marking import Mark
 from ..answers.texts import contains
 from ..evaluation.intervals import Estimate, mean, ratio
+from ..evaluation.metrics import repeats
 from ..files import Json
+from ..inference.replies import Reply
+from ..lm.sampling_params import SamplingParams
 from .intervals import difference, share
+from .results import Item, MarkedReply, PoolMember, SamplerReply
 from .running import Run
-from .samplers import FROM_MYOPIC, RIVALS, Outcome, Setting
+from .samplers import FROM_MYOPIC, Outcome, varied_temperature
 from .task import Task
 
-TASK_VERSION = 1
+TASK_VERSION = 2
+_LONGEST_CURVE = 256  # values of k in pass@k
 
 
 def _column(outcomes: Sequence[Outcome], read: Callable[[Outcome], float] = lambda o: o.score) -> np.ndarray:
@@ -24,37 +29,50 @@ def _mean(column: np.ndarray) -> Estimate | None:
     return mean(column if len(column) > 1 else column.repeat(2))  # one question has a cost too
 
 
-def pass_at(scores: Sequence[float], k: int) -> float:
-    """The expected best score among k of these independent samples. For right or wrong that is the usual pass@k."""
-    return sum(score * comb(rank, k - 1) for rank, score in enumerate(sorted(scores))) / comb(len(scores), k)
+def pass_at(scores: Sequence[float], most: int) -> np.ndarray:
+    """For k from 1 to `most`, the expected best score among k of these samples. For right or wrong that is pass@k."""
+    count = len(scores)
+    drawn = np.arange(most)[:, None]
+    among_lowest = np.cumprod(np.maximum(np.arange(count + 1) - drawn, 0) / (count - drawn), axis=0)
+    return np.clip(np.diff(among_lowest) @ np.sort(scores), 0, 1)
+
+
+def _best_score(outcome: Outcome) -> float:
+    """Of the replies that it chose among. One that is scored on all its samples has made no choice."""
+    return outcome.score if len(outcome.counted) > 1 else max(mark.score for mark in outcome.marks)
 
 
 def _figures(outcomes: Sequence[Outcome], groups: np.ndarray) -> dict[str, Estimate | None]:
+    def of_replies(read: Callable[[Reply, Mark], float]) -> np.ndarray:
+        return _column(outcomes, lambda outcome: outcome.mean(read))
+
     return {
         "accuracy": share(_column(outcomes), groups),
-        "pass_at_k": share(_column(outcomes, lambda o: max(o.candidates, default=o.score)), groups),
+        "pass_at_k": share(_column(outcomes, _best_score), groups),
         "rows": _mean(_column(outcomes, lambda o: o.rows)),
         "seconds": _mean(_column(outcomes, lambda o: o.seconds)),
-        "length": _mean(_column(outcomes, lambda o: o.reply.length)),
+        "length": _mean(of_replies(lambda reply, _: len(reply.tokens))),
         "repetition_4": ratio(
-            _column(outcomes, lambda o: o.reply.repeats), _column(outcomes, lambda o: max(0, o.reply.length - 3))
+            of_replies(lambda reply, _: repeats(reply.tokens, 4)[0]),
+            of_replies(lambda reply, _: max(0, len(reply.tokens) - 3)),
         ),
-        "cut_off": share(_column(outcomes, lambda o: o.reply.cut_off), groups),
-        "unanswered": share(_column(outcomes, lambda o: o.mark.answer is None), groups),
+        "cut_off": share(of_replies(lambda reply, _: reply.finish_reason == "length"), groups),
+        "unanswered": share(of_replies(lambda _, mark: mark.answer is None), groups),
     }
 
 
-def _described(setting: Setting) -> Json:
-    return {"label": setting.label, "temperature": setting.temperature, "size": setting.size}
+def _described(setting: SamplingParams) -> Json:
+    return {"label": setting.label, "temperature": varied_temperature(setting), "size": setting.branches}
 
 
 def _pass_curves(run: Run, groups: np.ndarray) -> list[Json]:
     """pass@k for every k up to K, once for each myopic temperature."""
     curves = {}
-    for setting, outcomes in sorted(run.chosen.items(), key=lambda item: item[0].size):
-        if setting.sampler in FROM_MYOPIC and setting.size > 1:
-            scores = [[pass_at(outcome.candidates, k + 1) for outcome in outcomes] for k in range(setting.size)]
-            curves[setting.temperature] = [share(np.array(column), groups) for column in scores]
+    for setting, outcomes in sorted(run.chosen.items(), key=lambda item: item[0].branches):
+        if setting.sampler in FROM_MYOPIC and setting.branches > 1:
+            most = min(setting.branches, _LONGEST_CURVE)
+            scores = np.array([pass_at([mark.score for mark in outcome.marks], most) for outcome in outcomes])
+            curves[setting.temperature] = [share(column, groups) for column in scores.T]
     return [{"myopic_temperature": temperature, "pass_at": points} for temperature, points in sorted(curves.items())]
 
 
@@ -68,14 +86,31 @@ def _differences(scores: dict[str, np.ndarray], groups: np.ndarray, comparisons:
     return {first: {second: compare(first, second) for second in scores if second != first} for first in scores}
 
 
-def _item(task: Task, run: Run, place: int, group: int) -> Json:
+def _sampler_reply(outcome: Outcome) -> SamplerReply:
+    marked = [
+        MarkedReply(text=reply.text, answer=mark.answer, score=mark.score, cut_off=reply.finish_reason == "length")
+        for reply, mark in zip(outcome.pool, outcome.marks, strict=True)
+    ]
+    pool = [
+        PoolMember(**own, weight=reply.weight, chosen=place in outcome.counted)
+        for place, (own, reply) in enumerate(zip(marked, outcome.pool, strict=True))
+    ]
+    return {**marked[outcome.counted[0]], "score": outcome.score, "pool": pool}
+
+
+def _item(task: Task, run: Run, place: int, group: int) -> Item:
     question = task.questions[run.reported[place]]
-    replies = {
-        setting.sampler: {"text": found.reply.text, **found.mark._asdict(), "cut_off": found.reply.cut_off}
-        for setting, found in ((setting, outcomes[place]) for setting, outcomes in run.chosen.items())
-    }
-    asked = {"index": run.reported[place], "group": group, "input": task.prompter.text(question)}
-    return {**asked, "expected": question.answers, "replies": replies}
+    asked = task.prompter.text(question)
+    return Item(
+        index=run.reported[place],
+        where=question.where,
+        group=group,
+        question=question.text if isinstance(question.text, str) else asked,
+        choices=question.choices,
+        input=asked,
+        expected=question.answers,
+        replies={str(setting.sampler): _sampler_reply(outcomes[place]) for setting, outcomes in run.chosen.items()},
+    )
 
 
 def summarise(task: Task, run: Run) -> Json:
@@ -86,8 +121,8 @@ def summarise(task: Task, run: Run) -> Json:
         return np.array([numbers.setdefault(names[index], len(numbers)) for index in indices])
 
     groups = numbered(run.reported)
-    by_sampler = {setting.sampler: _figures(outcomes, groups) for setting, outcomes in run.chosen.items()}
-    scores = {setting.sampler: _column(outcomes) for setting, outcomes in run.chosen.items()}
+    by_sampler = {str(setting.sampler): _figures(outcomes, groups) for setting, outcomes in run.chosen.items()}
+    scores = {str(setting.sampler): _column(outcomes) for setting, outcomes in run.chosen.items()}
     contenders = len(run.chosen if run.picking else run.chosen | run.tried)
     comparisons = max(1, contenders - 1)
     picking_groups = numbered(run.picking or run.reported)
@@ -105,11 +140,17 @@ def summarise(task: Task, run: Run) -> Json:
         "num_picking": len(run.picking),
         "comparisons": comparisons,
         "marker": task.marker.name,
+        "marker_reason": task.marker.reason,
+        "has_old_replies": run.has_old_replies,
         "columns": dict(task.questions[0].columns),
         "near_misses": float(np.mean(near_misses or [0])),
         "samplers": {
-            setting.sampler: {**_described(setting), "rival": rival if rival in scores else None}
-            for setting, rival in ((setting, RIVALS.get(setting.sampler)) for setting in run.chosen)
+            setting.sampler: {
+                **_described(setting),
+                "rival": setting.kind.rival if setting.kind.rival in scores else None,
+                "averaged": setting.sampler == "myopic",
+            }
+            for setting in run.chosen
         },
         "figures": {
             figure: {name: own[figure] for name, own in by_sampler.items()}

@@ -1,12 +1,15 @@
 """A task, read and checked before any model is loaded."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from ..answers.marking import Marker, choose_marker
+from ..answers.own_markers import MarkerFunction
 from ..data.prompting import Prompter
-from ..data.question_files import read_questions
+from ..data.question_files import Questions, read_questions
 from ..data.questions import Question
-from .markers import Marker
+from ..data.report import escaped, listing
+from ..files import Json
 from .options import QuestionOptions
 
 FEWEST_TO_SPLIT = 50
@@ -19,15 +22,45 @@ class Task:
     questions: list[Question]
     prompter: Prompter
     marker: Marker
+    options: QuestionOptions = field(default_factory=QuestionOptions)
+    reading: Json = field(default_factory=dict)  # the flags that chose a part of the source
 
     @classmethod
     def read(
-        cls, options: QuestionOptions, split: str | None = None, config_name: str | None = None, stream: bool = False
+        cls,
+        options: QuestionOptions,
+        rows: Questions | None = None,
+        marker: str | MarkerFunction | None = None,
+        *,
+        dataset_split: str | None = None,
+        dataset_config: str | None = None,
+        streaming: bool = False,
     ) -> "Task":
-        reading = {"split": split, "config_name": config_name, "streaming": stream}
-        source = str(options.dataset)
-        prompter, questions = read_questions(source, options, limit=options.limit, needs_answers=True, **reading)
-        return cls(questions, prompter, Marker.fitting(questions, options.marker, options.answer_pattern))
+        """The questions of `options.dataset`. `rows` and `marker` are for what a flag cannot hold."""
+        source = options.dataset if rows is None else rows
+        if source is None or (isinstance(source, str) and not source):
+            raise ValueError("Give the questions as --dataset: a table with columns such as question and answer.")
+        part: Json = {"split": dataset_split, "config_name": dataset_config, "streaming": streaming}
+        prompter, questions = read_questions(source, options, limit=options.limit, needs_answers=True, **part)
+        is_chat = "messages" in prompter.row(questions[0])
+        chosen = choose_marker(questions, marker or options.marker, options.answer_pattern, in_sentences=is_chat)
+        reading = {"dataset_split": dataset_split, "dataset_config": dataset_config, "streaming": streaming}
+        return cls(questions, prompter, chosen, options, reading)
+
+    @property
+    def is_chat(self) -> bool:
+        return "messages" in self.prompter.row(self.questions[0])
+
+    def description(self) -> str:
+        """What was read, and how it will be marked."""
+        first = self.questions[0]
+        columns = ", ".join(f"{role} from {name!r}" for role, name in first.columns.items())
+        others = listing(name for name in first.record if name not in first.columns.values())
+        return escaped(
+            f"{len(self.questions)} questions: {columns}. Other columns: {others}.\n"
+            f"Marker: {self.marker.name} ({self.marker.reason}). "
+            f"The first right answer is read as {listing(self.marker.expected(first), 3)}."
+        )
 
     def groups(self) -> list[str]:
         """Each question's group. Those of one context, and copies of one question, are not independent."""

@@ -5,17 +5,12 @@ import math
 from scipy.stats import norm
 
 from ..files import Json
-from .samplers import OURS, TRAINED
+from ..lm.sampling_params import SAMPLERS
+from .samplers import OURS
 
 _WORTH_FINDING = 0.05  # the gain to plan for where no row leads
 _WORTH_NOTING = 0.1  # a share of replies
-_HOW = {
-    "myopic": "--long_horizon_temperature 1 --myopic_temperature {temperature:g}",
-    "particles": "--long_horizon_temperature {temperature:g} --num_particles {size} --length_policy {length_policy} "
-    "--neutral_repeats {neutral_repeats}",
-    "model": "--long_horizon_temperature {temperature:g}",
-    "model_greedy": "--long_horizon_temperature {temperature:g} --myopic_temperature 0",
-}
+_LOOPING = 0.15  # how far the share of repeated 4-grams may pass the baseline's
 
 
 def percent(estimate: Json) -> str:
@@ -50,7 +45,8 @@ def _against(results: Json, name: str, others: list[str]) -> str:
         if gap["clear"]:
             reading = "a clear win" if gap["value"] > 0 else "a clear loss"
         else:
-            reading = "within noise" if gap["low"] <= 0 <= gap["high"] else "which could be luck among so many rows"
+            luck = f"which could be luck among {results['comparisons']} comparisons"
+            reading = "within noise" if gap["low"] <= 0 <= gap["high"] else luck
         parts.append(f"Against {_label(results, other)}: {points(gap, ' points')}, {reading}.")
     return " ".join(parts)
 
@@ -69,24 +65,67 @@ def questions_needed(results: Json, name: str, gain: float) -> int:
     return int(round(needed, 1 - int(math.log10(needed))))
 
 
+def _test(results: Json) -> str:
+    count = results["comparisons"]
+    widened = f" when it is widened for {count} comparisons (Bonferroni)" if count > 1 else ""
+    return f"Brackets hold 95% intervals. A difference is clear if its paired interval leaves out 0{widened}."
+
+
+def _caveats(results: Json, name: str) -> str:
+    """What a headline about this sampler must not leave out."""
+    own = results["samplers"][name]
+    base = baseline_of(results)
+    said = ""
+    repetition = {key: (results["figures"]["repetition_4"][key] or {"value": 0})["value"] for key in (name, base)}
+    if repetition[name] > repetition[base] + _LOOPING:
+        said += (
+            f" But its replies loop: {repetition[name]:.0%} of their 4-grams are repeats, "
+            f"against {repetition[base]:.0%} for {_label(results, base)}."
+        )
+    low, high = results.get("trained_temperatures") or (0, math.inf)
+    if SAMPLERS[name].reads != "base" and not low <= own["temperature"] <= high:
+        said += f" That T is outside the trained range, {low:g} to {high:g}."
+    tried = [row for row in results["tried"] if row["sampler"] == name]
+    if others := [row for row in tried if not row["chosen"]]:
+        worst = min(others, key=lambda row: row["accuracy"]["value"])
+        best = max(row["accuracy"]["value"] for row in tried)
+        where = "the questions set aside" if results["num_picking"] else "these questions"
+        said += (
+            f" It was the best of {len(tried)} settings on {where}, with {best:.1%}. "
+            f"The worst, {worst['label']}, had {worst['accuracy']['value']:.1%}."
+        )
+    return said
+
+
 def _undecided(results: Json, leader: str) -> list[str]:
     base = baseline_of(results)
     label = _label(results, base)
-    if all(_beats(results, base, name) for name in results["samplers"] if name != base):
+    losers = [_label(results, name) for name in results["samplers"] if _beats(results, base, name)]
+    if len(losers) == len(results["samplers"]) - 1:
         return [f"Use {label}: it clearly beats every other sampler here."]
     lead = results["differences"][leader][base]
     opening = f"Nothing beats {label} by more than noise on these {results['size']} questions, so keep {label}."
+    if losers:
+        opening += f" It clearly beats {'; '.join(losers)}."
     if lead["value"] > 0:
         needed = questions_needed(results, leader, lead["value"])
         return [
             opening,
-            f"The highest score is that of {_label(results, leader)}, {points(lead, ' points')}. If that lead is real, "
-            f"about {needed:,} questions would be needed to show it.",
+            f"The highest score is that of {_label(results, leader)}. {_against(results, leader, [base])} "
+            f"If that lead is real, about {needed:,} questions would be needed to show it.",
         ]
     if lead["high"] < _WORTH_FINDING:
         return [opening, f"No other sampler scored higher. The nearest is at {points(lead, ' points')}."]
     needed = questions_needed(results, leader, _WORTH_FINDING)
     return [opening, f"No other sampler scored higher. About {needed:,} questions would be needed to show 5 points."]
+
+
+def _nothing_right(results: Json) -> list[str]:
+    return [
+        f"No sampler's reply was marked right by the marker {results['marker']}, so they cannot be compared.",
+        "Read some replies, and check --chat, --template, --max_new_tokens and --marker. The replies are kept, so "
+        "another marker needs no generation: add --overwrite to the command, or call `with_marker` on the result.",
+    ]
 
 
 def _warnings(results: Json) -> list[str]:
@@ -97,19 +136,21 @@ def _warnings(results: Json) -> list[str]:
             f"{results['near_misses']:.0%} of replies hold the answer among other words, and were marked wrong. "
             "To count them, use --marker contains."
         )
-    elif max(_value(results, "pass_at_k", name) for name in names) == 0:
-        notes.append("No reply was marked right. Read some on the page, and check --chat, --template and --marker.")
     for figure, problem in (
-        ("cut_off", "were cut off, and marked as they stood. Raise --max_new_tokens"),
+        ("cut_off", "were cut off. Raise --max_new_tokens"),
         ("unanswered", "gave no answer that could be read. Ask for a format with --template"),
     ):
         worst = max(names, key=lambda name: _value(results, figure, name))
         if (part := _value(results, figure, worst)) > _WORTH_NOTING:
             notes.append(f"With {_label(results, worst)}, {part:.0%} of replies {problem}.")
     if results["marker"] == "contains" and not results["settings"]["answer_pattern"]:
-        notes.append("This marker favours long replies, and votes agree only on equal replies. Compare the lengths.")
+        notes.append("This marker favours long replies, and few replies agree in a vote. Compare the lengths.")
     if results["tried"] and not results["num_picking"]:
         notes.append("Settings were picked on the reported questions, which flatters the samplers that had a choice.")
+    if results.get("is_trained"):
+        notes.append("Only the rows that name the trained model use it. The others, greedy too, are its base model.")
+    if results["has_old_replies"]:
+        notes.append("Some replies come from an older lhts_hf's progress file. Today's samplers would draw others.")
     return notes
 
 
@@ -121,25 +162,26 @@ def verdict(results: Json) -> Json:
     winners = [name for name in others if _beats(results, name, base)]
     unbeaten = [name for name in winners if not any(_beats(results, other, name) for other in winners)]
     use = min(unbeaten, key=lambda name: _value(results, "rows", name), default=None)
+    if max(_value(results, "accuracy", name) for name in results["samplers"]) == 0:
+        return {"use": None, "lines": _nothing_right(results), "warnings": _warnings(results)}
     if not others:
-        lines = [f"Only {_label(results, base)} was run. It scores {percent(results['figures']['accuracy'][base])}."]
-    elif use is None:
+        only = f"Only {_label(results, base)} was run. It scores {percent(results['figures']['accuracy'][base])}."
+        return {"use": None, "lines": [only + _caveats(results, base)], "warnings": _warnings(results)}
+
+    if use is None:
         lines = _undecided(results, others[0])
     else:
+        score = percent(results["figures"]["accuracy"][use])
         lines = [
-            f"Use {_label(results, use)}: it scores {percent(results['figures']['accuracy'][use])}.",
+            f"Use {_label(results, use)}: it scores {score}.{_caveats(results, use)}",
             f"{_against(results, use, [base, 'vote', 'beam'])} {_cost(results, use)}",
         ]
         if _value(results, "accuracy", others[0]) > _value(results, "accuracy", use):
             lines.append(
                 f"The highest score is that of {_label(results, others[0])}. {_against(results, others[0], [use])}"
             )
-        if use in _HOW:
-            model = " on the base model" if use not in TRAINED and set(TRAINED) & set(results["samplers"]) else ""
-            flags = _HOW[use].format_map(results["settings"] | results["samplers"][use])
-            lines.append(f"To sample this way, run lhts generate{model} with {flags}.")
     ours = next((name for name in others if name in OURS), None)
     if ours is not None and use not in OURS:
-        comparison = _against(results, ours, [base, "vote", "beam"])
-        lines.append(f"The best LHTS row is {_label(results, ours)}. {comparison} {_cost(results, ours)}")
-    return {"use": use, "lines": lines, "warnings": _warnings(results)}
+        comparison = f"{_against(results, ours, [base, 'vote', 'beam'])} {_cost(results, ours)}"
+        lines.append(f"The best LHTS row is {_label(results, ours)}. {comparison}{_caveats(results, ours)}")
+    return {"use": use, "lines": [*lines, _test(results)], "warnings": _warnings(results)}

@@ -1,0 +1,173 @@
+"""`evaluate_task`: from a model and questions to a verdict."""
+
+import os
+import sys
+import warnings
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from ..answers.marking import choose_marker
+from ..answers.own_markers import MarkerFunction
+from ..data.question_files import Questions
+from ..data.report import escaped, suggestion
+from ..evaluation.results import new_results
+from ..files import Json, locked
+from ..inference.engine import check_prompts
+from ..inference.journal import Journal, digest
+from ..inference.llm import LLM
+from ..inference.replies import Prompt, numbered
+from ..lm.load_base import ModelOrName
+from ..lm.sampling_params import SamplingParams
+from . import reproducing
+from .options import QuestionOptions, SamplerOptions
+from .progress import KeptReplies
+from .results import TaskResult
+from .running import Runner
+from .samplers import list_settings
+from .summary import summarise
+from .task import Task
+from .verdict import baseline_of, verdict
+
+_PARTICLE_OPTIONS = ("length_policy", "neutral_repeats")
+_READING_OPTIONS = ("dataset_split", "dataset_config", "streaming")
+_LONGEST_SHOWN = 3000  # characters of the first prompt
+
+
+def evaluate_task(
+    llm: LLM | ModelOrName,
+    questions: Questions,
+    *,
+    marker: str | MarkerFunction | None = None,
+    progress_file: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> TaskResult:
+    """Ask the questions with each sampler, mark the replies, and say which sampler to use.
+
+    Args:
+        llm: an `LLM`, or a model that it takes.
+        questions: a file, folder or Hub data set, or rows such as `{"question": ..., "answer": ...}`.
+        marker: "number", "choice", "text", "contains", "math", "json", or `function(reply, answers)` that returns a
+            score from 0 to 1. By default it follows the answers.
+        progress_file: where to keep the replies as they come, so that the same call resumes.
+        options: the flags of `lhts evaluate task` by name, such as `chat=True`, `max_new_tokens=96`,
+            `samplers=["greedy", "particles"]` or `long_horizon_temperature=[0.25, 0.5]`.
+    """
+    for alias, name in (("myopic_temperature", "myopic_temperatures"), ("temperature", "myopic_temperatures")):
+        if alias in options:
+            options[name] = options.pop(alias)
+    if isinstance(llm, LLM):
+        options.setdefault("batch_size", llm.batch_size)
+    if isinstance(options.get("examples"), os.PathLike):
+        options["examples"] = os.fspath(options["examples"])
+    asking = [spec.name for spec in fields(QuestionOptions) if spec.name != "dataset"]
+    groups = [asking, [spec.name for spec in fields(SamplerOptions)], _PARTICLE_OPTIONS, _READING_OPTIONS]
+    known = [name for names in groups for name in names]
+    if unknown := [name for name in options if name not in known]:
+        raise TypeError(f"evaluate_task has no option {unknown[0]!r}.{suggestion(unknown[0], known)}")
+    asked, sampling, particles, reading = ({n: options[n] for n in names if n in options} for names in groups)
+
+    sampler_options = SamplerOptions(**sampling)
+    if isinstance(questions, str | os.PathLike):
+        task = Task.read(QuestionOptions(os.fspath(questions), **asked), marker=marker, **reading)
+    else:
+        task = Task.read(QuestionOptions(**asked), questions, marker)
+    task.split(sampler_options.num_picking)
+    print(task.description(), file=sys.stderr)
+    progress = None if progress_file is None else Path(progress_file)
+    with locked(progress, progress.with_name(f".{progress.name}.lhts-lock")) if progress else nullcontext():
+        model = llm if isinstance(llm, LLM) else LLM(llm)
+        return Evaluation.prepare(model, task, sampler_options, SamplingParams(**particles), progress).run()
+
+
+def _prompts(llm: LLM, task: Task) -> list[Prompt]:
+    rows = ((task.prompter.row(question), question) for question in task.questions)
+    return numbered([llm.tokenize(row, question.where)._replace(choices=question.choices) for row, question in rows])
+
+
+def _show(prompt: str) -> None:
+    if len(prompt) > _LONGEST_SHOWN:
+        half = _LONGEST_SHOWN // 2
+        prompt = f"{prompt[:half]}\n[{len(prompt) - 2 * half:,} more characters]\n{prompt[-half:]}"
+    lines = "".join(f"\n  | {line}" for line in escaped(prompt).split("\n"))
+    print(f"The first prompt, as the model sees it:{lines}", file=sys.stderr)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A task on one model, checked and ready to run."""
+
+    llm: LLM
+    task: Task
+    options: SamplerOptions
+    settings: list[SamplingParams]
+    prompts: list[Prompt]
+    kept: KeptReplies
+    recorded: Json  # the settings that all replies share, with the defaults filled in
+
+    @classmethod
+    def prepare(
+        cls, llm: LLM, task: Task, options: SamplerOptions, particles: SamplingParams, progress: Path | None = None
+    ) -> "Evaluation":
+        """Refuse what cannot run, and show the first prompt. `particles` has the settings that only particles use."""
+        stop = task.prompter.stop_strings()
+        shared = replace(particles, max_new_tokens=options.max_new_tokens, seed=options.seed, stop=stop)
+        settings = list_settings(llm, options, shared)
+        for size in {setting.branches for setting in settings}:
+            llm.backend.check_room(max(1, min(len(task.questions), options.batch_size // size)), size)
+        prompts = _prompts(llm, task)
+        check_prompts(llm.backend, prompts, shared)
+
+        resolved = llm.resolve(replace(shared, sampler="particles"))
+        model = llm.backend.identity()
+        recorded = {name: getattr(resolved, name) for name in _PARTICLE_OPTIONS}
+        recorded |= {"dtype": model.get("dtype"), "stop": list(stop)}
+        identity = {
+            "benchmark": "task",
+            "prompts": digest([prompt.tokens for prompt in prompts]),
+            "tokenizer": digest(sorted(llm.tokenizer.get_vocab().items())),
+            **{name: getattr(options, name) for name in ("max_new_tokens", "batch_size", "seed")},
+            **recorded,
+            **model,
+        }
+        kept = KeptReplies(llm.backend, None if progress is None else Journal(progress, identity))
+        evaluation = cls(llm, task, options, settings, prompts, kept, recorded)
+        _show(evaluation.first_prompt)
+        if llm.tokenizer.chat_template and not prompts[0].is_chat:
+            warnings.warn("This model has a chat template, and gets the questions without it. Try --chat.", stacklevel=3)
+        return evaluation
+
+    @property
+    def first_prompt(self) -> str:
+        return str(self.llm.tokenizer.decode(self.prompts[0].tokens, clean_up_tokenization_spaces=False))
+
+    def run(self) -> TaskResult:
+        llm = self.llm
+        task = self.task
+        run = Runner(llm, task, self.prompts, self.options, self.kept).run(self.settings)
+        asked = {spec.name: getattr(task.options, spec.name) for spec in fields(task.options)}
+        asked |= {name: None for name, value in asked.items() if name == "examples" and not isinstance(value, str)}
+        source = {"model": llm.backend.name, **dict.fromkeys(_READING_OPTIONS[:2]), **task.reading}
+        settings = {**source, **asked, **asdict(self.options), **self.recorded}
+        config = llm.backend.config
+        data = {
+            **new_results({**settings, "dataset": task.options.dataset or "Python"}),
+            **summarise(task, run),
+            "first_prompt": self.first_prompt,
+            "is_trained": llm.backend.is_trained,
+            "trained_temperatures": config and config.trained_temperatures and list(config.trained_temperatures),
+        }
+        voting = {"marker": task.marker.for_votes, "answer_pattern": task.marker.pattern}
+        params = {str(own.sampler): replace(own, **voting) if own.kind.pick == "vote" else own for own in run.chosen}  # type: ignore[arg-type]
+        found = verdict(data)
+        best = params[found["use"] or baseline_of(data)]
+        found["commands"] = reproducing.commands(llm, task, best)
+        found["python"] = reproducing.python(llm, task, best, run.reported[0])
+        return TaskResult(best, params, {**data, "verdict": found}, self._run_with_marker)
+
+    def _run_with_marker(self, marker: str | MarkerFunction | None, pattern: str | None) -> TaskResult:
+        task = self.task
+        options = replace(task.options, marker=marker if isinstance(marker, str) else None, answer_pattern=pattern)
+        chosen = choose_marker(task.questions, marker, pattern, task.is_chat)
+        return replace(self, task=replace(task, options=options, marker=chosen)).run()

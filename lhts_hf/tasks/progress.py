@@ -1,0 +1,85 @@
+"""A task's replies, kept unmarked, so that a stopped run resumes and another marker needs no generation."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import NamedTuple
+
+from ..files import Json
+from ..inference.backend import Backend
+from ..inference.journal import Journal
+from ..inference.replies import Reply
+from ..inference.text import REASONING_CLOSES, REASONING_OPENS
+from ..lm.sampling_params import SamplingParams
+from .samplers import FROM_MYOPIC, varied_temperature
+
+DrawKey = tuple[str, float, int]
+
+
+class Drawn(NamedTuple):
+    reply: Reply
+    seconds: float
+    is_from_version_1: bool = False  # drawn with other random numbers than its seed gives today
+
+
+def _key(draw: SamplingParams) -> DrawKey:
+    return "myopic" if draw.sampler in FROM_MYOPIC else str(draw.sampler), varied_temperature(draw), draw.branches
+
+
+def _reply(stored: Json) -> Reply:
+    return Reply(**{**stored, "pool": list(map(_reply, stored["pool"]))})
+
+
+def _version_1_reply(sampler: str, stored: list[Json]) -> Reply:
+    """Version 1 listed independent samples, or else the chosen reply and then any pool.
+
+    Of the tokens it kept only their number and their repeated 4-grams, so they get stand-ins with those two figures.
+    """
+    replies = []
+    for own in stored:
+        run = own["repeats"] + 4
+        tokens = ([0] * run + list(range(1, own["length"])))[: own["length"]]
+        ending = "length" if own["cut_off"] else "stop"
+        replies.append(Reply(own["text"], tokens, own["log_prob"], ending, own["text"].strip(), weight=own["weight"]))  # type: ignore[arg-type]
+    pool = replies if sampler == "myopic" else replies[1:] if sampler == "particle_vote" else replies[:1]
+    return replace(pool[0], pool=pool, rows=stored[0]["rows"])
+
+
+def _changed_since_version_1(backend: Backend, texts: list[str]) -> str | None:
+    """What version 1 did otherwise for this model, so that its replies would be of another kind than new ones."""
+    known = [*backend.tokenizer.get_added_vocab(), *texts]
+    if any(tag in text for text in known for tag in (REASONING_OPENS, REASONING_CLOSES)):
+        return "how reasoning is read"
+    ends = backend.defaults.get("eos_token_id")
+    if set(backend.end_token_ids) - set(ends if isinstance(ends, list) else [ends]):
+        return "the tokens that end a reply"
+    return "the use of suppress_tokens" if backend.defaults.get("suppress_tokens") else None
+
+
+class KeptReplies:
+    """Each draw's reply to each question, by the question's place. With a journal they are on disk too."""
+
+    def __init__(self, backend: Backend, journal: Journal | None = None) -> None:
+        self.journal = journal
+        self._drawn: dict[tuple[DrawKey, int], Drawn] = {}
+        if journal is None:
+            return
+        try:
+            for (sampler, temperature, size, batch), entry in journal.batches:
+                for index, stored in zip(batch, entry["replies"], strict=True):
+                    is_old = isinstance(stored, list)
+                    reply = _version_1_reply(sampler, stored) if is_old else _reply(stored)
+                    self._drawn[(sampler, temperature, size), index] = Drawn(reply, entry["seconds"] / len(batch), is_old)
+        except (KeyError, IndexError, TypeError, ValueError):
+            raise journal.refusal("is the progress of an earlier run, and is damaged") from None
+        old = [reply.text for drawn in self._drawn.values() if drawn.is_from_version_1 for reply in drawn.reply.pool]
+        if old and (change := _changed_since_version_1(backend, old)):
+            raise journal.refusal(f"is the progress of an older lhts_hf, which differs in {change}")
+
+    def get(self, draw: SamplingParams, index: int) -> Drawn | None:
+        return self._drawn.get((_key(draw), index))
+
+    def add(self, draw: SamplingParams, batch: list[int], replies: Sequence[Reply], seconds: float) -> None:
+        for index, reply in zip(batch, replies, strict=True):
+            self._drawn[_key(draw), index] = Drawn(reply, seconds / len(batch))
+        if self.journal is not None:
+            self.journal.add([[*_key(draw), batch], {"seconds": seconds, "replies": list(map(asdict, replies))}])

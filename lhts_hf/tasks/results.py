@@ -1,0 +1,94 @@
+"""`TaskResult`, and the types of what its file stores for each question. docs/tasks.md lists the other keys."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypedDict
+
+from ..answers.own_markers import MarkerFunction
+from ..evaluation.intervals import Estimate
+from ..evaluation.results import save_results
+from ..files import Json, write_text
+from ..lm.sampling_params import SamplingParams
+
+
+class MarkedReply(TypedDict):
+    text: str
+    answer: str | None  # what was read from it, as a person would write it
+    score: float
+    cut_off: bool
+
+
+class PoolMember(MarkedReply):
+    weight: float
+    chosen: bool  # whether the sampler is scored on it
+
+
+class SamplerReply(MarkedReply):
+    """A sampler's reply. Its `score` is the mean over the chosen members of `pool`: one, or all of myopic's samples."""
+
+    pool: list[PoolMember]
+
+
+class Item(TypedDict):
+    """One reported question."""
+
+    index: int
+    where: str
+    group: int
+    question: str  # as it was written
+    choices: list[str]
+    input: str  # as it was asked, without the system prompt and the examples
+    expected: list[str]
+    replies: dict[str, SamplerReply]
+
+
+@dataclass(frozen=True, repr=False)
+class TaskResult:
+    """What `evaluate_task` found. Printing it shows the verdict and the tables.
+
+    Attributes:
+        best: the verdict's choice, which is greedy if nothing clearly beats that.
+        params: each sampler's reported setting, by the sampler's key.
+        data: all that the JSON file holds.
+    """
+
+    best: SamplingParams
+    params: dict[str, SamplingParams]
+    data: Json
+    _mark_again: Callable[[str | MarkerFunction | None, str | None], "TaskResult"] = field(compare=False)
+
+    @property
+    def verdict(self) -> str:
+        return "\n".join([*self.data["verdict"]["lines"], *self.data["verdict"]["warnings"]])
+
+    @property
+    def accuracy(self) -> dict[str, Estimate]:
+        """By the sampler's key: `value`, `standard_error`, and `low` and `high` of a 95% interval."""
+        return self.data["figures"]["accuracy"]
+
+    @property
+    def items(self) -> list[Item]:
+        return self.data["items"]
+
+    def with_marker(self, marker: str | MarkerFunction | None, answer_pattern: str | None = None) -> "TaskResult":
+        """The result under another marker. The model runs again only for a setting that this marker newly picks."""
+        return self._mark_again(marker, answer_pattern)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the JSON file, and its HTML page beside it."""
+        from .report import html_report
+
+        if Path(path).suffix == ".html":
+            raise ValueError("`path` names the JSON file, such as results.json. The page is written beside it.")
+        save_results(self.data, Path(path))
+        write_text(Path(path).with_suffix(".html"), html_report(self.data))
+
+    def __str__(self) -> str:
+        from .report import terminal_report
+
+        return terminal_report(self.data)
+
+    def __repr__(self) -> str:
+        return f"<TaskResult: {self.data['verdict']['lines'][0]}>"
