@@ -37,7 +37,9 @@ def _spelled(text: str, choices: Sequence[str]) -> list[int]:
     if same := [index for index, choice in enumerate(choices) if same_text(text, choice)]:
         return same
     number = only_number(text)
-    return [i for i, choice in enumerate(choices) if number and "\\" not in choice and expected_number(choice) == number]
+    return [
+        i for i, choice in enumerate(choices) if number and "\\" not in choice and expected_number(choice) == number
+    ]
 
 
 def _named(text: str, choices: Sequence[str]) -> list[int]:

@@ -67,7 +67,9 @@ def is_formula(answer: str) -> bool:
     """Whether a right answer is plainly mathematics: LaTeX, a power, a pair of numbers or a sum with a variable."""
     formula = read_formula(answer) or ""
     is_whole = declarations(answer) or not _WORD.search(_FORMULA.sub("", as_latex(answer)))
-    signs = r"\\[A-Za-z]{2}|[\w)]\^|^[(\[]-?[\d.]+ ?,.*[)\]]$|\b\d*[a-z] ?[+=<>] ?-?\w|\d[a-z] ?- ?\w|\d ?[-+] ?\d*[a-z]\b"
+    signs = (
+        r"\\[A-Za-z]{2}|[\w)]\^|^[(\[]-?[\d.]+ ?,.*[)\]]$|\b\d*[a-z] ?[+=<>] ?-?\w|\d[a-z] ?- ?\w|\d ?[-+] ?\d*[a-z]\b"
+    )
     return bool(is_whole and re.search(signs, formula))
 
 

@@ -25,7 +25,9 @@ def _load(name: str, folder: str, version: object) -> MarkerFunction:
         function = runpy.run_path(place)[attribute] if place.endswith(".py") else resolve_name(name)
         inspect.signature(function)
     except (Exception, SystemExit) as error:  # the user's code can fail in any way
-        raise ValueError(f"--marker {name} could not be loaded ({error!r}). Give file.py:name or module:name.") from error
+        raise ValueError(
+            f"--marker {name} could not be loaded ({error!r}). Give file.py:name or module:name."
+        ) from error
     finally:
         sys.path.remove(folder)
     if folder not in sys.path:
@@ -54,7 +56,9 @@ def call_marker(
     try:
         result = function(*(reply, list(answers), dict(row))[:count])
     except (Exception, SystemExit) as error:
-        raise ValueError(f"the marker {name}(reply, answers) failed on the reply {shorten(reply)}: {error!r}.") from error
+        raise ValueError(
+            f"the marker {name}(reply, answers) failed on the reply {shorten(reply)}: {error!r}."
+        ) from error
     has_answer = isinstance(result, tuple) and len(result) == 2
     score, answer = result if has_answer else (result, read_text(reply))
     score = score.item() if getattr(score, "ndim", None) == 0 else score  # of NumPy or torch

@@ -31,7 +31,9 @@ def _spellings(text: str) -> list[list[str]]:
 def _comparable(text: str, answer: str) -> list[tuple[str, str]]:
     """Both in each spelling, without articles, and without currency signs unless both have one."""
     if not all(regex.search(r"\p{Sc}", each) for each in (text, answer)):
-        text, answer = (regex.sub(r"\p{Sc}", " ", each) if regex.search(r"\w", each) else each for each in (text, answer))
+        text, answer = (
+            regex.sub(r"\p{Sc}", " ", each) if regex.search(r"\w", each) else each for each in (text, answer)
+        )
     pairs = []
     for found, wanted in zip(_spellings(text), _spellings(answer), strict=True):
         if not wanted:  # punctuation alone, such as "] )"

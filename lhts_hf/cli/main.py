@@ -43,6 +43,9 @@ def main(argv: list[str] | None = None) -> None:
     warnings.formatwarning = lambda message, *args, **kwargs: f"warning: {message}\n"
     try:
         import_module(f".{name}", __package__).run(argv[1:])
+    except BrokenPipeError:  # the reader has left, as `head` does. Python would report it again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        parser.exit(141)
     except (ValueError, OSError, FloatingPointError, ModuleNotFoundError) as error:
         if os.environ.get("LHTS_TRACEBACK"):
             raise

@@ -1,13 +1,14 @@
 """The files and the table that every kind of `lhts evaluate` ends with."""
 
+import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..data.report import escaped
 from ..files import Json, locked, write_text
-from .terminal import escaped
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -32,7 +33,18 @@ def holding_output(
     page = output.with_suffix(".html")
     if output == page or output.is_dir():
         raise ValueError("--output names the JSON file, such as results.json. The HTML report is written beside it.")
+    if page.is_dir():
+        raise FileExistsError(f"The report would be {page}, which is a folder. Choose another --output.")
+    if output.is_file() and not (page.is_file() or page_only or overwrite):
+        raise FileExistsError(
+            f"{output} already exists, without its page. For the page, run: {_page_command(output)}. To measure "
+            "again, choose another --output, or pass --overwrite."
+        )
     return holding_files([page] if page_only else [output, page], overwrite, inputs)
+
+
+def _page_command(source: Path) -> str:
+    return f"lhts evaluate --results={shlex.quote(str(source))}"
 
 
 def progress_path(output: Path) -> Path:
@@ -45,12 +57,18 @@ def recorded_settings(options: "DataclassInstance") -> Json:
 
 
 def report(results: Json, source: Path, output: Path) -> None:
+    """Write the page of the results in `source`, and only then print them, since a pipe may be closed."""
     if results.get("benchmark") == "task":
         from ..tasks.report import html_report, terminal_report
     else:
         from ..evaluation.report import html_report, terminal_report
 
     page = output.with_suffix(".html")
-    print(escaped(terminal_report(results)))
-    write_text(page, html_report(results))
-    print(f"Results: {source}\nReport: {page}")
+    text = escaped(terminal_report(results))
+    try:
+        write_text(page, html_report(results))
+    except OSError as error:
+        with suppress(OSError):
+            print(text, flush=True)
+        raise OSError(f"{error} The results are safe. For their page, run: {_page_command(source)}") from None
+    print(f"{text}\n\nResults: {source}\nReport: {page}", flush=True)

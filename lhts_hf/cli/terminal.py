@@ -1,14 +1,10 @@
 """Showing a model's text in a terminal."""
 
-import unicodedata
 from collections.abc import Iterable
 
+from ..data.report import escaped
+
 _INDENT = "    "
-
-
-def escaped(text: str) -> str:
-    """Spell out control characters, so that they cannot drive the terminal."""
-    return "".join(repr(c)[1:-1] if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text)
 
 
 def _indented(text: str) -> str:

@@ -4,6 +4,7 @@ import difflib
 import functools
 import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -52,6 +53,11 @@ def shorten(value: object, width: int = 60) -> str:
     """Quote a value for a message without flooding the terminal."""
     text = repr(value[:width] if isinstance(value, str | bytes | list) else value)
     return text if len(text) <= width else text[:width] + "..."
+
+
+def escaped(text: str) -> str:
+    """Spell out control characters, so that they cannot drive the terminal."""
+    return "".join(repr(c)[1:-1] if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text)
 
 
 def listing(names: Iterable[object], most: int = 30) -> str:

@@ -52,6 +52,10 @@ class LLM:
         timeout: float | None = None,
     ) -> None:
         self.backend = model if isinstance(model, Backend) else load_backend(model, tokenizer, dtype, api_key, timeout)
+        # The arguments that would load this again, if they are all names
+        given = {"model": model, "tokenizer": tokenizer, "dtype": dtype and str(dtype).removeprefix("torch.")}
+        are_names = all(isinstance(value, str | os.PathLike | None) for value in given.values())
+        self.names = {name: str(value) for name, value in given.items() if value} if are_names else None
         self.tokenizer = self.backend.tokenizer
         self._neutral_costs: dict[tuple[str, float], float] = {}
         self.batch_size = batch_size

@@ -135,7 +135,9 @@ class Evaluation:
         evaluation = cls(llm, task, options, settings, prompts, kept, recorded)
         _show(evaluation.first_prompt)
         if llm.tokenizer.chat_template and not prompts[0].is_chat:
-            warnings.warn("This model has a chat template, and gets the questions without it. Try --chat.", stacklevel=3)
+            warnings.warn(
+                "This model has a chat template, and gets the questions without it. Try --chat.", stacklevel=3
+            )
         return evaluation
 
     @property

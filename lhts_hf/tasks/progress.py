@@ -68,7 +68,9 @@ class KeptReplies:
                 for index, stored in zip(batch, entry["replies"], strict=True):
                     is_old = isinstance(stored, list)
                     reply = _version_1_reply(sampler, stored) if is_old else _reply(stored)
-                    self._drawn[(sampler, temperature, size), index] = Drawn(reply, entry["seconds"] / len(batch), is_old)
+                    self._drawn[(sampler, temperature, size), index] = Drawn(
+                        reply, entry["seconds"] / len(batch), is_old
+                    )
         except (KeyError, IndexError, TypeError, ValueError):
             raise journal.refusal("is the progress of an earlier run, and is damaged") from None
         old = [reply.text for drawn in self._drawn.values() if drawn.is_from_version_1 for reply in drawn.reply.pool]

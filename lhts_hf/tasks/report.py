@@ -78,6 +78,8 @@ def terminal_report(results: Json) -> str:
         _setting(results),
         *("\n".join(aligned(table)) for table in tables),
         textwrap.fill(_legend(results), 110),
+        *results["verdict"].get("commands", []),
+        results["verdict"].get("python", ""),
     ]
     return "\n\n".join(blocks)
 

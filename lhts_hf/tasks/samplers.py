@@ -41,7 +41,9 @@ def list_settings(llm: LLM, options: SamplerOptions, shared: SamplingParams) -> 
         long_horizon: Sequence[float | None] = (name in OURS and options.long_horizon_temperature) or [None]
         myopic = (options.myopic_temperatures or DEFAULT_MYOPIC_TEMPERATURES) if name in FROM_MYOPIC else [1.0]
         for size, first, second in product(sizes, long_horizon, myopic):
-            given = replace(shared, sampler=name, num_particles=size, long_horizon_temperature=first, temperature=second)
+            given = replace(
+                shared, sampler=name, num_particles=size, long_horizon_temperature=first, temperature=second
+            )
             settings.append(llm.resolve(given))
     return list(dict.fromkeys(settings))
 
@@ -63,9 +65,7 @@ def plan_draws(settings: Sequence[SamplingParams]) -> dict[SamplingParams, Sampl
     return draws
 
 
-def decide(
-    setting: SamplingParams, drawn: Reply, seconds: float, mark: Callable[[list[Reply]], list[Mark]]
-) -> Outcome:
+def decide(setting: SamplingParams, drawn: Reply, seconds: float, mark: Callable[[list[Reply]], list[Mark]]) -> Outcome:
     """The outcome of `setting`, from its draw's reply to one question. A vote is counted with the task's marker."""
     pool = drawn.pool
     rows: float = drawn.rows

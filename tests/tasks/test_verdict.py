@@ -2,11 +2,11 @@ from itertools import combinations
 
 import numpy as np
 import pytest
+from lhts_hf.tasks.markers import Mark, Marker
 
 from lhts_hf.data.prompting import Prompter
 from lhts_hf.data.questions import Question
 from lhts_hf.tasks.intervals import difference, share
-from lhts_hf.tasks.markers import Mark, Marker
 from lhts_hf.tasks.options import QuestionOptions
 from lhts_hf.tasks.running import Run
 from lhts_hf.tasks.samplers import Outcome, Reply, Setting, decide
