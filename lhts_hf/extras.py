@@ -7,7 +7,6 @@ _EXTRAS = {
     **dict.fromkeys(("diffusers", "torchmetrics", "PIL"), "diffusion"),
     **dict.fromkeys(("lm_eval", "rouge_score"), "harness"),
     **dict.fromkeys(("gguf", "llama_cpp"), "gguf"),
-    "math_verify": "math",
     **dict.fromkeys(("fastapi", "prometheus_client", "starlette", "pydantic", "pydantic_core", "uvicorn"), "serve"),
     "gradio": "playground",
     "mauve": "mauve",

@@ -77,6 +77,9 @@ def _implied(text: str, choices: Sequence[str]) -> str | None:
     picked = {index for index in picked if index < (len(choices) or len(ascii_uppercase))}
     if re.search(r"\b[A-Z]\)? (?:or|and) \(?[A-Z]\b", kept) and picked:
         return None
+    *reasons, conclusion = re.split(r"(?i)\b(?=(?:so|thus|therefore|hence)\b)", kept)
+    if reasons and reasons[-1].strip() and (concluded := _implied(conclusion, choices)):
+        return concluded
     return _one(list(picked) or _named(first_sentence(kept), choices) or _named(kept, choices))
 
 
@@ -90,7 +93,7 @@ def _is_list(text: str) -> bool:
 
 
 def read_letter(reply: str, choices: Sequence[str] = ()) -> str | None:
-    """The letter of the reply's choice. With no `choices`, as where they are part of the question, any letter counts."""
+    """The letter of the reply's choice. With no `choices`, as where the question lists them, any letter counts."""
     choices = [_plain(choice) for choice in choices[: len(ascii_uppercase)]]
     for place in _conclusions(reply):
         text = _plain(place.text[:_LONGEST_READ])

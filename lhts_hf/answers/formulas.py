@@ -39,6 +39,7 @@ def as_latex(text: str) -> str:
     text = re.sub(r"(?:√|(?<![\\A-Za-z])sqrt) ?(?:\(([^()\n]{1,80})\)|([\d.]*\d|[a-z]\b))", r"\\sqrt{\1\2}", text)
     text = re.sub(r"(?<![\\A-Za-z])(pi\b|(?:sin|cos|tan|log|ln|exp)(?=[(_]))", r"\\\1", text)
     text = re.sub(r"(?<=\d) ?x ?(?=\d)", " * ", text.translate(_SYMBOLS))
+    text = re.sub(r"(\\log_)\{?(\w{1,9})\}? (?=[\w\\])", r"\1{\2}", text)
     text = re.sub(r"\^(-?\d{2,}|-\d)", r"^{\1}", text)
     text = re.sub(r"\{,\}|,\\!|(?<=\d)(?:\\,|[\u2009\u202f'_])(?=\d{3}(?!\d))", ",", text)
     text = re.sub(r"\\(?:left|right|displaystyle)(?![A-Za-z])|(?<!\\)\\!", "", text)

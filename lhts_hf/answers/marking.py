@@ -127,7 +127,7 @@ def _refuse_misfits(marker: Marker, rule: Rule, questions: Sequence[Answered], i
         named.append(f"and {len(misfits) - _MOST_NAMED} more")
     raise ValueError(
         f"The marker {marker.name} ({marker.reason}) needs each answer to be {rule.kind}, and {len(misfits)} of "
-        f"{len(questions)} cannot be read so: {'; '.join(named)}. Correct or remove those rows, or give another --marker."
+        f"{len(questions)} cannot be read so: {'; '.join(named)}. Correct those rows, or give another --marker."
     )
 
 

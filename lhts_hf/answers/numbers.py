@@ -15,6 +15,7 @@ _PLAIN = re.compile(
 )
 _UNIT = re.compile(r"(?<=\d)[ /]?[cdfghlmpstA-Z]$")
 _UNCLEAR = re.compile(r"-?\d+(?:[-:,./]\d+)+")  # unless it is plain: a time, a range, a date, a list, a decimal comma
+_NEW_CLAUSE = re.compile(r"[,;:.!?] |\b(?:so|and|or|but|which|then|is|are|leav\w+|giv\w+|mak\w+|mean\w+)\b")
 _SCALES = {"hundred": 2, "thousand": 3, "k": 3, "million": 6, "billion": 9, "trillion": 12}
 _MOST_PLACES = 40
 
@@ -84,12 +85,16 @@ def _stated(text: str) -> str | None:
 
 
 def _last(text: str) -> str | None:
-    """The last number. A remark in brackets, as in "18 eggs (3 a day)", counts only if its line has no other."""
+    """The last number. One in an aside, as in "18 eggs (3 a day)" or "= 18 eggs in 3 days", yields to an earlier."""
     if not (found := _formulas(text)):
         return None
     start = text.rfind("\n", 0, found[-1].start()) + 1
     line = re.sub(r"\((?=[^()]*[A-Za-z]{2})[^()]*\)", "", text[start:].partition("\n")[0])
-    return (_formulas(line) or found)[-1][0]
+    found = _formulas(line) or found
+    results = [match for match in found if match.string.endswith(("=", "= "), 0, match.start())]
+    if results and not _NEW_CLAUSE.search(found[-1].string, results[-1].end(), found[-1].start()):
+        return results[-1][0]
+    return found[-1][0]
 
 
 def read_number(text: str) -> str | None:

@@ -11,7 +11,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from ..data.report import shorten
-from .texts import read_text
+from .texts import read_short_answer
 
 MarkerFunction = Callable[..., Any]
 
@@ -60,7 +60,7 @@ def call_marker(
             f"the marker {name}(reply, answers) failed on the reply {shorten(reply)}: {error!r}."
         ) from error
     has_answer = isinstance(result, tuple) and len(result) == 2
-    score, answer = result if has_answer else (result, read_text(reply))
+    score, answer = result if has_answer else (result, read_short_answer(reply))
     score = score.item() if getattr(score, "ndim", None) == 0 else score  # of NumPy or torch
     if not isinstance(score, Real) or not 0 <= float(score) <= 1:
         raise ValueError(f"the marker {name} must return True, False or a score from 0 to 1, not {shorten(result)}.")

@@ -12,7 +12,7 @@ _MARKED = re.compile(
     r"|<answer>(?P<tag>[^<]*)</answer>|\\boxed (?P<bare>\w+)"
 )
 _STATEMENT = re.compile(
-    r"(?:\b(?:final )?(?:answer|(?:correct|best|right) (?:choice|option))\b(?: to (?:the|this|your) \w+)?\**"
+    r"(?:\b(?:final )?(?:answer|(?:correct|best|right) (?:choice|option))\b(?: to (?:the|this|your) \w+)?[*\"]*"
     r"(?: is\b| (?:would|should|must) be\b| ?[:=])|答案[是为:\uff1a])(?:[\s:]|\*\*)*",
     re.IGNORECASE,
 )

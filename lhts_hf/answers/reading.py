@@ -14,7 +14,7 @@ from .numbers import expected_number, only_number, read_number, same_number
 from .objects import expected_json, read_json
 from .own_markers import MarkerFunction, call_marker, load_marker
 from .places import declarations, statements
-from .texts import contains, read_text, same_text
+from .texts import contains, read_short_answer, read_text, same_text
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def _truth(answer: str) -> str | None:
 RULES = {
     "number": Rule(lambda text, _: read_number(text), expected_number, same_number, "one clear number"),
     "choice": Rule(read_letter, _letter, operator.eq, "a choice's letter"),
-    "text": Rule(lambda text, _: read_text(text), read_text, same_text, "text"),
+    "text": Rule(lambda text, _: read_short_answer(text), read_short_answer, same_text, "text"),
     "contains": Rule(lambda text, _: read_text(text), read_text, contains, "text"),
     "math": Rule(lambda text, _: read_formula(text), read_formula, same_formula, "a formula"),
     "json": Rule(lambda text, _: read_json(text), expected_json, operator.eq, "JSON"),

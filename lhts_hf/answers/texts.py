@@ -1,8 +1,12 @@
 """Comparing short answers as text."""
 
 import unicodedata
+from functools import lru_cache
 
 import regex
+
+from .formulas import without_markup
+from .places import declarations, statements
 
 _ARTICLES = ("a", "an", "the")
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"  # no spaces end their words
@@ -21,6 +25,7 @@ def words(text: str) -> list[str]:
     return [word for word in regex.sub(r"[^\p{L}\p{N}_\s]", "", text.lower()).split() if word not in _ARTICLES]
 
 
+@lru_cache(maxsize=256)
 def _spellings(text: str) -> list[list[str]]:
     """The words, numbers and symbols of `text`, twice: "U.S." and "well-known" can each be one word or two."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
@@ -53,9 +58,20 @@ def same_text(first: str, second: str) -> bool:
 
 def contains(text: str, answer: str) -> bool:
     """Whether `answer` is in `text` as whole words, other than straight after "not"."""
-    pairs = _comparable(text, answer)
+    pairs = _comparable(
+        *(regex.sub(r"(?<=\b(?i:is|are|was|were))n['\u2019]t\b", " not", each) for each in (text, answer))
+    )
     return any(wanted in found.replace(f" not{wanted}", " ") for found, wanted in pairs) or same_text(text, answer)
 
 
 def read_text(text: str) -> str | None:
     return " ".join(text.split()) or None
+
+
+def read_short_answer(text: str) -> str | None:
+    """What a text sets apart or states as its answer, or else all of it."""
+    if declared := declarations(text):
+        return read_text(without_markup(declared[-1].text))
+    if stated := [statement.text.partition("\n")[0] for statement in statements(text) if statement.text]:
+        return read_text(regex.split(r"(?<=\w{4}\W?[.!]) ", stated[-1], maxsplit=1)[0])  # "St." ends no sentence
+    return read_text(text)

@@ -1,5 +1,6 @@
 """`LLM`: a model that answers lists of prompts."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace

@@ -17,7 +17,8 @@ from ..files import Json, locked
 from ..inference.engine import check_prompts
 from ..inference.journal import Journal, digest
 from ..inference.llm import LLM
-from ..inference.replies import Prompt, numbered
+from ..inference.replies import Prompt
+from ..inference.torch_backend import TorchBackend
 from ..lm.load_base import ModelOrName
 from ..lm.sampling_params import SamplingParams
 from . import reproducing
@@ -81,11 +82,6 @@ def evaluate_task(
         return Evaluation.prepare(model, task, sampler_options, SamplingParams(**particles), progress).run()
 
 
-def _prompts(llm: LLM, task: Task) -> list[Prompt]:
-    rows = ((task.prompter.row(question), question) for question in task.questions)
-    return numbered([llm.tokenize(row, question.where)._replace(choices=question.choices) for row, question in rows])
-
-
 def _show(prompt: str) -> None:
     if len(prompt) > _LONGEST_SHOWN:
         half = _LONGEST_SHOWN // 2
@@ -104,6 +100,7 @@ class Evaluation:
     settings: list[SamplingParams]
     prompts: list[Prompt]
     kept: KeptReplies
+    model: Json  # the backend's identity
     recorded: Json  # the settings that all replies share, with the defaults filled in
 
     @classmethod
@@ -116,7 +113,7 @@ class Evaluation:
         settings = list_settings(llm, options, shared)
         for size in {setting.branches for setting in settings}:
             llm.backend.check_room(max(1, min(len(task.questions), options.batch_size // size)), size)
-        prompts = _prompts(llm, task)
+        prompts = llm.ask(task.prompter, task.questions)
         check_prompts(llm.backend, prompts, shared)
 
         resolved = llm.resolve(replace(shared, sampler="particles"))
@@ -132,7 +129,7 @@ class Evaluation:
             **model,
         }
         kept = KeptReplies(llm.backend, None if progress is None else Journal(progress, identity))
-        evaluation = cls(llm, task, options, settings, prompts, kept, recorded)
+        evaluation = cls(llm, task, options, settings, prompts, kept, model, recorded)
         _show(evaluation.first_prompt)
         if llm.tokenizer.chat_template and not prompts[0].is_chat:
             warnings.warn(
@@ -145,30 +142,41 @@ class Evaluation:
         return str(self.llm.tokenizer.decode(self.prompts[0].tokens, clean_up_tokenization_spaces=False))
 
     def run(self) -> TaskResult:
-        llm = self.llm
-        task = self.task
-        run = Runner(llm, task, self.prompts, self.options, self.kept).run(self.settings)
-        asked = {spec.name: getattr(task.options, spec.name) for spec in fields(task.options)}
-        asked |= {name: None for name, value in asked.items() if name == "examples" and not isinstance(value, str)}
-        source = {"model": llm.backend.name, **dict.fromkeys(_READING_OPTIONS[:2]), **task.reading}
-        settings = {**source, **asked, **asdict(self.options), **self.recorded}
-        config = llm.backend.config
+        run = Runner(self.llm, self.task, self.prompts, self.options, self.kept).run(self.settings)
+        config = self.llm.backend.config
         data = {
-            **new_results({**settings, "dataset": task.options.dataset or "Python"}),
-            **summarise(task, run),
+            **new_results(self._recorded_settings()),
+            **summarise(self.task, run),
             "first_prompt": self.first_prompt,
-            "is_trained": llm.backend.is_trained,
+            "is_trained": self.llm.backend.is_trained,
             "trained_temperatures": config and config.trained_temperatures and list(config.trained_temperatures),
         }
-        voting = {"marker": task.marker.for_votes, "answer_pattern": task.marker.pattern}
-        params = {str(own.sampler): replace(own, **voting) if own.kind.pick == "vote" else own for own in run.chosen}  # type: ignore[arg-type]
+        params = {str(setting.sampler): self._with_voting(setting) for setting in run.chosen}
         found = verdict(data)
         best = params[found["use"] or baseline_of(data)]
-        found["commands"] = reproducing.commands(llm, task, best)
-        found["python"] = reproducing.python(llm, task, best, run.reported[0])
+        found["commands"] = reproducing.commands(self.llm, self.task, best)
+        found["python"] = reproducing.python(self.llm, self.task, best, run.reported[0])
+        found["warnings"] += reproducing.obstacles(self.task, best)
         return TaskResult(best, params, {**data, "verdict": found}, self._run_with_marker)
 
+    def _with_voting(self, setting: SamplingParams) -> SamplingParams:
+        if setting.kind.pick != "vote":
+            return setting
+        return replace(setting, marker=self.task.marker.for_votes, answer_pattern=self.task.marker.pattern)
+
+    def _recorded_settings(self) -> Json:
+        options = self.task.options
+        backend = self.llm.backend
+        asked = {spec.name: getattr(options, spec.name) for spec in fields(options)}
+        asked["dataset"] = options.dataset or "Python"
+        asked["examples"] = options.examples if isinstance(options.examples, str | None) else "Python"
+        device = backend.model.device.type if isinstance(backend, TorchBackend) else None
+        model = {"model": backend.name, "device": device}
+        return model | self.task.reading | asked | asdict(self.options) | self.recorded
+
     def _run_with_marker(self, marker: str | MarkerFunction | None, pattern: str | None) -> TaskResult:
+        if changed := [name for name, value in self.llm.backend.identity().items() if value != self.model[name]]:
+            raise ValueError(f"The model now differs in {', '.join(changed)}. Call evaluate_task again.")
         task = self.task
         options = replace(task.options, marker=marker if isinstance(marker, str) else None, answer_pattern=pattern)
         chosen = choose_marker(task.questions, marker, pattern, task.is_chat)

@@ -77,8 +77,11 @@ class KeptReplies:
         if old and (change := _changed_since_version_1(backend, old)):
             raise journal.refusal(f"is the progress of an older lhts_hf, which differs in {change}")
 
-    def get(self, draw: SamplingParams, index: int) -> Drawn | None:
-        return self._drawn.get((_key(draw), index))
+    def __contains__(self, place: tuple[SamplingParams, int]) -> bool:
+        return (_key(place[0]), place[1]) in self._drawn
+
+    def __getitem__(self, place: tuple[SamplingParams, int]) -> Drawn:
+        return self._drawn[_key(place[0]), place[1]]
 
     def add(self, draw: SamplingParams, batch: list[int], replies: Sequence[Reply], seconds: float) -> None:
         for index, reply in zip(batch, replies, strict=True):

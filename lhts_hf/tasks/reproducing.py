@@ -1,13 +1,16 @@
 """The commands and the Python that give a sampler's replies again, outside the task."""
 
 import inspect
+import os
 import shlex
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from pprint import pformat
 
 from ..answers.own_markers import marker_name
+from ..answers.reading import read_answers
 from ..data.options import PromptOptions
+from ..data.prompting import TEMPLATE_OPTIONAL
 from ..files import Json
 from ..inference.llm import LLM
 from ..lm.sampling_params import SamplingParams
@@ -31,6 +34,10 @@ def _telling(params: SamplingParams) -> Json:
     if not params.kind.is_deterministic:
         names.append("seed")
     return {name: getattr(params, name) for name in names if getattr(params, name) is not None}
+
+
+def _prompting(task: Task) -> Json:
+    return {spec.name: getattr(task.options, spec.name) for spec in fields(PromptOptions)}
 
 
 def _flags(values: Mapping[str, object]) -> list[str]:
@@ -63,10 +70,24 @@ def commands(llm: LLM, task: Task, params: SamplingParams) -> list[str]:
             return []
     if llm.names is None or options.dataset is None or not isinstance(options.examples, str | None):
         return []
-    prompting = {spec.name: getattr(options, spec.name) for spec in fields(PromptOptions)}
+    source = {**llm.names, "dataset": options.dataset, **task.reading, "limit": options.limit}
     sampling = {"myopic_temperature" if name == "temperature" else name: own for name, own in _telling(params).items()}
-    values = {**llm.names, "dataset": options.dataset, **task.reading, "limit": options.limit, **prompting, **sampling}
-    return [" ".join(["lhts generate", *_flags(values), "--output replies.jsonl"])]
+    return [" ".join(["lhts generate", *_flags(source | _prompting(task) | sampling), "--output replies.jsonl"])]
+
+
+def obstacles(task: Task, params: SamplingParams) -> list[str]:
+    """Why these settings would not give the task's replies outside it."""
+    notes = []
+    if any(question.temperature for question in task.questions):
+        notes.append(
+            "A task ignores the column long_horizon_temperature. Remove it before you generate from this file."
+        )
+    if params.marker is not None:
+        try:
+            read_answers(task.questions[0].answers[:1], params.marker)
+        except ValueError:
+            notes.append("Outside a task a vote has no right answers and no row, and your marker fails without them.")
+    return notes
 
 
 def _call(name: str, arguments: list[str]) -> str:
@@ -76,20 +97,38 @@ def _call(name: str, arguments: list[str]) -> str:
     return f"{name}(\n" + "".join("    " + argument.replace("\n", "\n    ") + ",\n" for argument in arguments) + ")"
 
 
-def python(llm: LLM, task: Task, params: SamplingParams, index: int) -> str:
-    """A program that asks question `index` with its whole prompt. It assumes `llm` if the model has no name."""
-    settings = {**_telling(params), **({"stop": list(params.stop)} if params.stop else {})}
-    spelled = [f"{name}={marker_name(own) if callable(own) else repr(own)}" for name, own in settings.items()]
+def _asking(task: Task, index: int) -> tuple[str, list[str]]:
+    """The method of `LLM` and its arguments: a whole file with its prompt options, or else one whole prompt."""
+    options = task.options
+    is_whole_file = os.path.exists(options.dataset or "") and not (options.limit or any(task.reading.values()))
+    if is_whole_file and isinstance(options.examples, str | None):
+        given = {
+            name: own for name, own in _prompting(task).items() if own is not None and name not in ("chat", "stop")
+        }
+        arguments = [f"Path({options.dataset!r})", "params", *(f"{name}={own!r}" for name, own in given.items())]
+        return "chat" if options.chat else "generate", arguments
     row = task.prompter.row(task.questions[index])
-    method, prompt = ("chat", row["messages"]) if "messages" in row else ("generate", row["prompt"])
-    lines = ["from lhts_hf import LLM, SamplingParams", ""]
+    row.pop(TEMPLATE_OPTIONAL, None)
+    prompt = row if len(row) > 1 else next(iter(row.values()))  # a chat template's variables go with the messages
+    return "chat" if "messages" in row else "generate", [pformat([prompt], width=_WIDTH, sort_dicts=False), "params"]
+
+
+def python(llm: LLM, task: Task, params: SamplingParams, index: int) -> str:
+    """A program that asks the questions, or if they are not one whole file, question `index`.
+
+    It assumes `llm` if the model has no name, and likewise a marker that is a function.
+    """
+    settings = {**_telling(params), **({"stop": list(params.stop)} if params.stop else {})}
+    spelled = {name: repr(own) for name, own in settings.items()}
+    if callable(params.marker):
+        name = marker_name(params.marker)
+        spelled["marker"] = name if name.isidentifier() else "marker"
+    method, arguments = _asking(task, index)
+    lines = ["from pathlib import Path"] if arguments[0].startswith("Path(") else []
+    lines += ["from lhts_hf import LLM, SamplingParams", ""]
     if llm.names is not None:
         others = [f"{name}={own!r}" for name, own in llm.names.items() if name != "model"]
         lines.append(_call("llm = LLM", [repr(llm.names["model"]), *others]))
-    if "<lambda>" in " ".join(spelled):
-        spelled = [part.replace("marker=<lambda>", "marker=my_marker") for part in spelled]
-    lines.append(_call("params = SamplingParams", spelled))
-    if len(row) > 1:  # the chat template's variables go with the messages
-        prompt = row
-    lines.append(_call(f"replies = llm.{method}", [pformat([prompt], width=_WIDTH, sort_dicts=False), "params"]))
+    lines.append(_call("params = SamplingParams", [f"{name}={own}" for name, own in spelled.items()]))
+    lines.append(_call(f"replies = llm.{method}", arguments))
     return "\n".join([*lines, "print(replies[0].text)"])

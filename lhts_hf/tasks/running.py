@@ -1,9 +1,10 @@
 """Running the samplers on a task's questions, a batch at a time."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import product
 from typing import NamedTuple
 
 from tqdm.auto import tqdm
@@ -14,7 +15,7 @@ from ..inference.llm import LLM
 from ..inference.replies import Prompt, Reply
 from ..lm.sampling_params import SamplingParams
 from .options import SamplerOptions
-from .progress import Drawn, KeptReplies
+from .progress import KeptReplies
 from .samplers import Outcome, decide, plan_draws
 from .task import Task
 
@@ -39,7 +40,6 @@ class Runner:
         self.options = options
         self.kept = kept
         self._has_old_replies = False
-        self._reading_seconds: dict[object, float] = {}
         self._judge = cache(lambda index, text: task.marker.judge(text, task.questions[index]))
         self._length_cost = cache(partial(llm.backend.length_cost, [prompt.tokens for prompt in prompts]))
 
@@ -56,37 +56,57 @@ class Runner:
         return Run(picking, reported, tried, chosen, self._has_old_replies)
 
     def _outcomes(self, settings: Sequence[SamplingParams], indices: list[int], stage: str = "Measuring") -> Outcomes:
-        """All draws answer a block of questions before any goes on, so that its prompts can stay in the cache."""
         draws = plan_draws(settings)
         distinct = list(dict.fromkeys(draws.values()))
         order = sorted(indices, key=lambda index: -len(self.prompts[index].tokens))  # a lack of memory shows at once
         found: dict[SamplingParams, dict[int, Outcome]] = {setting: {} for setting in settings}
         title = f"{stage}, {len(order)} questions by {len(settings)} settings"
         with tqdm(total=len(order) * len(distinct), desc=title, unit="answer", smoothing=0) as bar:
-            for block in _parts(order, self.options.batch_size):
-                engine = self.llm.engine(spare_tokens=2 * sum(len(self.prompts[index].tokens) for index in block))
-                for draw in distinct:
-                    served = [setting for setting in settings if draws[setting] == draw]
-                    bar.set_postfix_str(served[0].label)
-                    for batch in _parts(block, max(1, self.options.batch_size // draw.branches)):
-                        for index, drawn in zip(batch, self._drawn(engine, draw, batch), strict=True):
-                            self._has_old_replies |= drawn.is_from_version_1
-                            for setting in served:
-                                mark = partial(self._marks, index)
-                                found[setting][index] = decide(setting, drawn.reply, drawn.seconds, mark)
-                        bar.update(len(batch))
+            for together, batch in self._batches(distinct, order):
+                self._draw_missing(together, batch, bar)
+                for setting, index in product((own for own in settings if draws[own] in together), batch):
+                    drawn = self.kept[draws[setting], index]
+                    self._has_old_replies |= drawn.is_from_version_1
+                    found[setting][index] = decide(setting, drawn.reply, drawn.seconds, partial(self._marks, index))
         return {setting: [outcomes[index] for index in indices] for setting, outcomes in found.items()}
+
+    def _batches(
+        self, draws: list[SamplingParams], order: list[int]
+    ) -> Iterator[tuple[list[SamplingParams], list[int]]]:
+        """Draws that take as many rows and read the same prompts, with a batch of questions for them."""
+        groups: dict[object, list[SamplingParams]] = {}
+        for draw in draws:
+            trained_at = None if draw.kind.reads == "base" else draw.long_horizon_temperature
+            groups.setdefault((draw.branches, draw.kind.reads, trained_at), []).append(draw)
+        rows = min(self.options.batch_size, self.llm.backend.max_rows or self.options.batch_size)
+        for block in _parts(order, rows):
+            for together in groups.values():
+                for batch in _parts(block, max(1, rows // together[0].branches)):
+                    yield together, batch
 
     def _marks(self, index: int, replies: list[Reply]) -> list[Mark]:
         return self.task.marker.agreed([self._judge(index, reply.final) for reply in replies])
 
-    def _drawn(self, engine: Engine, draw: SamplingParams, batch: list[int]) -> list[Drawn]:
-        if missing := [index for index in batch if self.kept.get(draw, index) is None]:
-            self.kept.add(draw, missing, *self._generate(engine, draw, missing))
-        return [drawn for index in batch if (drawn := self.kept.get(draw, index))]
+    def _draw_missing(self, draws: list[SamplingParams], batch: list[int], bar: tqdm) -> None:
+        """The first draw reads the prompts for all, and each is charged that time, as if it had run alone.
 
-    def _generate(self, engine: Engine, draw: SamplingParams, batch: list[int]) -> tuple[list[Reply], float]:
-        """The replies, and the seconds that this sampler would have taken with no other's prompts in the cache."""
+        They are kept only once all have ended, so that a resumed run repeats the same arithmetic, to the last bit.
+        """
+        engine = None
+        reading = 0.0
+        made = []
+        for draw in draws:
+            if missing := [index for index in batch if (draw, index) not in self.kept]:
+                engine = engine or self.llm.engine(2 * sum(len(self.prompts[index].tokens) for index in batch))
+                replies, first_step, later_steps = self._generate(engine, draw, missing)
+                reading = reading or first_step
+                made.append((draw, missing, replies, reading + later_steps))
+            bar.update(len(batch))
+        for draw, missing, replies, seconds in made:
+            self.kept.add(draw, missing, replies, seconds)
+
+    def _generate(self, engine: Engine, draw: SamplingParams, batch: list[int]) -> tuple[list[Reply], float, float]:
+        """The replies, the seconds of the step that reads the prompts, and those of the other steps."""
         cost = self._length_cost(draw.long_horizon_temperature or 1.0, draw.length_policy)
         began = time.perf_counter()
         # A vote is counted later, so here it gets the quickest marker.
@@ -95,16 +115,11 @@ class Runner:
         has_read = time.perf_counter()
         while engine.is_busy:
             updates += engine.step()
-        writing = time.perf_counter() - has_read
         for update in updates:
             if update.error is not None:
                 raise update.error
-
-        own = (has_read - began) / len(batch)
-        cached_with = (draw.branches > 1, draw.kind.reads != "base" and draw.long_horizon_temperature)
-        reading = sum(max(own, self._reading_seconds.setdefault((index, cached_with), own)) for index in batch)
         replies = {update.index: update.reply for update in updates if update.reply is not None}
-        return [replies[place] for place in range(len(batch))], reading + writing
+        return [replies[place] for place in range(len(batch))], has_read - began, time.perf_counter() - has_read
 
 
 def _parts(items: list[int], size: int) -> list[list[int]]:

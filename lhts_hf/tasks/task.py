@@ -54,7 +54,7 @@ class Task:
     def description(self) -> str:
         """What was read, and how it will be marked."""
         first = self.questions[0]
-        columns = ", ".join(f"{role} from {name!r}" for role, name in first.columns.items())
+        columns = ", ".join(f"{role} from {name!r}" for role, name in first.columns.items() if role != "reply")
         others = listing(name for name in first.record if name not in first.columns.values())
         return escaped(
             f"{len(self.questions)} questions: {columns}. Other columns: {others}.\n"

@@ -1,15 +1,17 @@
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
 import pytest
-from lhts_hf.tasks.markers import Mark, Marker
 
+from lhts_hf import SamplingParams
+from lhts_hf.answers.marking import Mark, choose_marker
 from lhts_hf.data.prompting import Prompter
 from lhts_hf.data.questions import Question
+from lhts_hf.inference.replies import Reply
 from lhts_hf.tasks.intervals import difference, share
-from lhts_hf.tasks.options import QuestionOptions
 from lhts_hf.tasks.running import Run
-from lhts_hf.tasks.samplers import Outcome, Reply, Setting, decide
+from lhts_hf.tasks.samplers import Outcome, decide
 from lhts_hf.tasks.summary import pass_at, summarise
 from lhts_hf.tasks.task import Task
 from lhts_hf.tasks.verdict import questions_needed, verdict
@@ -17,23 +19,28 @@ from lhts_hf.tasks.verdict import questions_needed, verdict
 NAMES = ["greedy", "myopic", "vote", "likeliest", "beam", "particles", "particle_vote"]
 
 
-def reply(text="", log_prob=0.0, weight=1.0, rows=5):
-    return Reply(text, log_prob, weight, rows, 5, 0, False)
+def reply(text="", log_p=0.0, weight=1.0, tokens=range(9)):
+    return Reply(text, list(tokens), log_p, "stop", text, weight=weight)
 
 
-def summary(scores, costs=None):
+def setting(name, size=4, temperature=0.5):
+    return SamplingParams(sampler=name, num_particles=size, long_horizon_temperature=temperature).resolved()
+
+
+def outcomes(scores, rows=1, tokens=range(9)):
+    return [Outcome([reply(tokens=tokens)], [Mark(float(score), "1")], [0], rows, 1) for score in scores]
+
+
+def summary(scores, costs=None, looping=None, tried=None):
     """The results of samplers that got these scores."""
     count = len(scores["greedy"])
     questions = [Question("", f"q{index}", ["1"], "", [], {}, {}) for index in range(count)]
-    task = Task(questions, Prompter(QuestionOptions("d")), Marker.fitting(questions[:1]))
+    task = Task(questions, Prompter(), choose_marker(questions[:1]))
     chosen = {
-        Setting(name, 0.5): [
-            Outcome(reply(), Mark(s, "1"), s, (costs or {}).get(name, 1), 1, []) for s in map(float, own)
-        ]
+        setting(name): outcomes(own, (costs or {}).get(name, 1), [0] * 9 if name == looping else range(9))
         for name, own in scores.items()
     }
-    settings = {"length_policy": "stepwise", "neutral_repeats": 2}
-    return {"settings": settings, **summarise(task, Run([], list(range(count)), {}, chosen))}
+    return summarise(task, Run([], list(range(count)), tried or {}, chosen))
 
 
 @pytest.mark.parametrize(
@@ -90,7 +97,8 @@ def test_the_best_of_many_equal_rows_is_rarely_named():
     assert allowing < 0.04 < naive
     lucky = {**dict.fromkeys(NAMES, owners < 100), "particles": (owners >= 10) & (owners < 123)}
     assert verdict(summary(lucky))["use"] is None
-    assert "could be luck" in verdict(summary(lucky))["lines"][-1]
+    assert "could be luck among 6 comparisons" in verdict(summary(lucky))["lines"][1]
+    assert "widened for 6 comparisons (Bonferroni)" in verdict(summary(lucky))["lines"][-1]
     assert verdict(summary({name: lucky[name] for name in ("greedy", "particles")}))["use"] == "particles"
 
 
@@ -105,7 +113,6 @@ def test_the_cheapest_unbeaten_winner_is_named():
         "+19.0 points",
         "-1.0 points",
         "2.0 times the model rows",
-        "--num_particles 1",
     ):
         assert part in said
     assert verdict(summary({**scores, "beam": place < 160}, {"beam": 4}))["use"] == "beam"
@@ -122,25 +129,41 @@ def test_the_questions_said_to_be_needed_show_the_lead_four_times_in_five():
     assert 0.74 < np.mean(shown) < 0.9
 
 
+def test_the_headline_holds_the_whole_result():
+    place = np.arange(200)
+    scores = {"greedy": place < 80, "particles": place < 130}
+    tried = {setting("particles"): outcomes(place < 130), setting("particles", temperature=2): outcomes(place < 20)}
+    headline = verdict(summary(scores, looping="particles", tried=tried))["lines"][0]
+    assert headline.startswith("Use 4 particles at T = 0.5")
+    assert "its replies loop: 83%" in headline
+    assert "The worst, 4 particles at T = 2, had 10.0%" in headline
+    mixed = {"greedy": place < 80, "beam": place < 9, "particles": place < 81}
+    assert "keep greedy. It clearly beats beam search of 4." in verdict(summary(mixed))["lines"][0]
+    assert verdict(summary(dict.fromkeys(NAMES, place < 0)))["lines"][0].startswith(
+        "No sampler's reply was marked right"
+    )
+
+
 def test_votes_and_their_costs():
     answers = [None, None, "7", "8", "7", "9"]
-    replies = [reply(str(i), log_prob, rows=i + 1) for i, log_prob in enumerate([-1, -2, -5, -3, -4, -0.5])]
-    marks = [Mark(float(answer == "7"), answer) for answer in answers]
 
-    def outcome(*setting, replies=replies):
-        found = decide(Setting(*setting), replies, marks, 12.0)
-        return found.reply.text, found.score, found.rows, found.seconds
+    def outcome(name, size, weights=(1 / 6,) * 6):
+        facts = enumerate(zip([-1, -2, -5, -3, -4, -0.5], weights, strict=True))
+        pool = [reply(str(i), log_p, weight, range(i + 1)) for i, (log_p, weight) in facts]
+        drawn = replace(pool[1], pool=pool, rows=99)
+        found = decide(setting(name, size), drawn, 12.0, lambda some: [Mark(a == "7", a) for a in answers[: len(some)]])
+        return found.pool[found.counted[0]].text, found.score, found.rows, found.seconds
 
-    assert outcome("vote", 1, 6) == ("4", 1, 21, 12)
-    assert outcome("vote", 1, 4) == ("3", 0, 10, 8)
-    assert outcome("likeliest", 1, 5) == ("0", 0, 15, 10)
-    assert outcome("myopic") == ("0", 2 / 6, 3.5, 2)
-    pool = [own._replace(weight=w) for own, w in zip(replies, [1, 0.4, 0.1, 0.3, 0.1, 0.1], strict=True)]
-    assert outcome("particle_vote", 1, 5, replies=pool) == ("3", 0, 1, 12)
-    assert outcome("particles", 1, 5, replies=pool) == ("0", 0, 1, 12)
+    assert outcome("vote", 6) == ("4", 1, 16, 12)
+    assert outcome("vote", 4) == ("3", 0, 7, 8)
+    assert outcome("likeliest", 5) == ("0", 0, 11, 10)
+    assert outcome("myopic", 1) == ("0", 2 / 6, 3.5, 2)
+    weights = [0.3, 0.2, 0.1, 0.25, 0.1, 0.05]
+    assert outcome("particle_vote", 6, weights) == ("3", 0, 99, 12)
+    assert outcome("particles", 6, weights) == ("1", 0, 99, 12)
 
 
 def test_pass_at_k_is_the_mean_over_all_subsets():
     scores = [0, 1, 0, 0.5, 1, 0]
-    for k in range(1, 7):
-        assert pass_at(scores, k) == pytest.approx(np.mean([max(part) for part in combinations(scores, k)]))
+    exact = [np.mean([max(part) for part in combinations(scores, k)]) for k in range(1, 7)]
+    assert pass_at(scores, 6) == pytest.approx(exact)
