@@ -162,7 +162,7 @@ def _columns(llm: "LLM", reply: "Reply", params: "SamplingParams", options: Gene
         "log_p": reply.log_p,
         "num_tokens": len(reply.tokens),
         "finished": reply.finish_reason == "stop",
-        "model": options.model,
+        "model": llm.backend.name,
         "long_horizon_temperature": long_horizon,
         "myopic_temperature": myopic,
         "num_particles": resolved.num_particles or None,
@@ -182,14 +182,22 @@ def _save_replies(run: "ReplyRun", options: GenerateOptions, output: Path) -> No
     from tqdm.auto import tqdm
 
     from ..inference.journal import Journal, digest
+    from ..inference.reply_runs import REPLIES_VERSION
 
     model = {f"the model's {name}": value for name, value in run.llm.backend.identity().items()}
+    tokens = [prompt.tokens for prompt in run.prompts]
+    temperatures = [question.temperature for question in run.questions]
     contents = {
-        "prompts": digest([prompt.tokens for prompt in run.prompts]),
+        "prompts": digest([tokens, temperatures] if any(temperatures) else tokens),
         "weights": model.pop("the model's weights", None),
-        "the rows' temperatures": digest([question.temperature for question in run.questions]),
     }
-    identity = {"command": "generate", **recorded_settings(options), **model, **contents}
+    identity = {
+        "command": "generate",
+        "replies_version": REPLIES_VERSION,
+        **recorded_settings(options),
+        **model,
+        **contents,
+    }
     journal = Journal(progress_path(output), identity)
     seed = secrets.randbelow(2**31) if options.seed is None else options.seed
     seed = journal.batches[0][1]["seed"] if journal.batches else seed

@@ -1,4 +1,7 @@
-"""Clean rows in and out of Arrow, which wants every row to have the same keys and would merge tools' schemas."""
+"""Storing clean rows in Arrow tables, and reading them back unchanged.
+
+Arrow gives every object in a column the same keys, which would merge the schemas of different tools.
+"""
 
 import json
 

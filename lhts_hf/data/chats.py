@@ -24,7 +24,7 @@ def as_messages(value: object) -> list[Message]:
 
 
 def as_text_or_messages(value: object) -> str | list[Message]:
-    """Text stays text unless all of it spells a list of messages, as in a table's cell."""
+    """A value as text, or as messages if it is a list of them or a table's cell that spells one."""
     if isinstance(value, list | tuple):
         return as_messages(value)
     text = as_text(value)
@@ -110,7 +110,7 @@ def as_settings(value: object) -> object:
 
 
 def without_nulls(value: object, *meant: str) -> object:
-    """Drop the null keys that a table adds to make its rows alike. Under the keys in `meant`, null is a value."""
+    """Drop the null keys that a table adds to make its rows alike. Nulls under the keys in `meant` are kept."""
     if isinstance(value, list):
         return [without_nulls(item, *meant) for item in value]
     if not isinstance(value, dict):

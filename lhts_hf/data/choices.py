@@ -7,9 +7,9 @@ from string import ascii_uppercase
 from .report import shorten
 from .values import as_texts, unpacked
 
-# "A)", "(A)", "[a]", "A:" or "A. " before a choice. "A.M." and "1.5" are not labelled.
+# "A)", "(A)", "[a]", "A:" or "A. " before a choice. "A.M." and "1.5" have no label.
 _LABEL = re.compile(
-    r"\s*(?:[(\[\uff08]?([A-Za-z]|\d{1,2}) ?[)\]\uff09\u3001\uff0e]|([A-Z])[.:]|([a-z]|\d{1,2})[.:]\s)\s*"
+    r"\s*(?:[(\[\uff08]?([A-Za-z]|\d{1,2}) ?[)\]\uff09\u3001\uff0e]|([A-Z])[.:](?![A-Z]\.)|([a-z]|\d{1,2})[.:]\s)\s*"
 )
 _SERIES = (list(ascii_uppercase), [str(number) for number in range(1, 27)])
 
@@ -37,10 +37,14 @@ def as_choices(value: object) -> dict[str, str]:
 
 
 def _own_labels(texts: list[str]) -> list[str]:
-    """The labels that the choices begin with, if all do so and in order."""
+    """The labels that the choices begin with, if all do so in order, and the choices do not need them."""
     matches = [_LABEL.match(text) for text in texts if text]
     labels = [match[match.lastindex or 0].upper() if match else "" for match in matches]
-    return labels if any(labels == series[: len(labels)] for series in _SERIES) else []
+    rests = [without_label(text) for text in texts if text]
+    if not any(rests) or not any(labels == series[: len(labels)] for series in _SERIES):
+        return []
+    refer_to_statements = labels[0].isdigit() and len(set(rests)) < len(rests)  # "(1) only", "(2) only"
+    return [] if refer_to_statements else labels
 
 
 def without_label(text: str) -> str:

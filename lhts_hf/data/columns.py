@@ -129,9 +129,12 @@ def report_ignored(columns: Mapping[str, str], names: Sequence[str], where: str,
 
 @dataclass(frozen=True)
 class Wanted:
-    """What a reader looks for: a column with `any_of` some names, or else the columns of a row to train on.
+    """The columns that a reader looks for, by which it also finds a table's header.
 
-    `text_column` names the text or question of such a row, and `prompter` turns its question into a prompt.
+    Args:
+        any_of: a record must have one of these names, and keeps all of its columns. With none, it is a row to train on.
+        text_column: the column that holds such a row's text or question.
+        prompter: what turns such a row's question into a prompt.
     """
 
     text_column: str | None = None
@@ -151,7 +154,7 @@ class Wanted:
         return () if name is None else [name]
 
     def fit(self, names: Iterable[str]) -> int:
-        """How surely these are the column names of a table with what is wanted: 0 for not at all, up to 2."""
+        """A score for `names` as a header: 0 if no wanted column is there, 1 if one may be, and 2 if one surely is."""
         present = {normalise(name[:1000]) for name in names}
         if self._named:
             return 0 if present.isdisjoint(map(normalise, self._named)) else 2
@@ -172,7 +175,7 @@ class Wanted:
         )
 
     def required(self, names: Sequence[str], where: str) -> list[str]:
-        """The columns without which a row is of no use."""
+        """The columns that every row must have."""
         if self.any_of:
             present = set(map(normalise, names))
             return [find_column(name, names, where) for name in self.any_of if normalise(name) in present][:1]

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from .decoding import read_text
+from .decoding import read_text, without_fence
 from .report import Report, normalise, shorten, suggestion
 
 MAX_CONFIG_CHARS = 256_000
@@ -62,7 +62,7 @@ def read_config(path: str | os.PathLike[str], known_keys: Collection[str]) -> di
     if file.stat().st_size > MAX_CONFIG_CHARS:
         raise ValueError(f"{file}: {_TOO_LARGE}")
     report = Report()
-    text = read_text(file, report)
+    text = without_fence(read_text(file, report))
     report.log(str(file))
     try:
         loader = _Loader(text.replace("\t", " ") if file.suffix.lower() == ".json" else text, str(file))

@@ -2,16 +2,17 @@
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import NamedTuple
 
-from .columns import MAX_ROW_CHARS, Record, Wanted
-from .decoding import read_lines
-from .report import Report, listing
+from .columns import MAX_ROW_CHARS, NAMES, Record, Wanted
+from .decoding import numbered_lines, read_text, without_fence
+from .report import Report, listing, normalise
 
 HEADER_SEARCH_LINES = 50
 _DELIMITERS = "\t;|,"  # of two in one header, the later is likelier to be part of a name
+_KNOWN_NAMES = {name for names in NAMES.values() for name in names}
 _NO_DELIMITER = "\x1f"  # a table of one column has none, so its commas and semicolons are text
 
 
@@ -28,17 +29,28 @@ class Header(NamedTuple):
         return sum(bool(name.strip()) for name in self.names)
 
 
+_MMLU = Header(0, ["question", "A", "B", "C", "D", "answer"], ",")
+
+
 def read_csv(path: Path, wanted: Wanted, report: Report) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)  # a row has its own limit
-    lines = [text for _, text in read_lines(path, report)]
-    if lines and lines[0].startswith("```") and lines[-1] == "```":  # copied from a chat, with its code fence
-        lines.pop()
+    lines = [text for _, text in numbered_lines(without_fence(read_text(path, report)))]
     opening = enumerate(lines[:HEADER_SEARCH_LINES], 1)
-    if candidates := [_as_header(number, text) for number, text in opening if text.strip(_DELIMITERS + ' "')]:
+    if _is_mmlu(lines):
+        report.note("there is no header, so the cells are read as a question, four choices and a letter.", str(path))
+        yield from table_records(_MMLU, _rows_under(_MMLU, lines, path), wanted, f"{path}, line", report)
+    elif candidates := [_as_header(number, text) for number, text in opening if text.strip(_DELIMITERS + ' "')]:
         header = find_header(candidates, wanted, f"{path}, line")
         if sum(text.count('"') for text in lines[: header.line - 1]) % 2:  # it is inside a cell
             raise wanted.missing(candidates[0].names, f"{path}, line {candidates[0].line}")
         yield from table_records(header, _rows_under(header, lines, path), wanted, f"{path}, line", report)
+
+
+def _is_mmlu(lines: list[str]) -> bool:
+    """Whether these are the lines of one of MMLU's own files, which have no header."""
+    rows = list(islice(filter(None, csv.reader(lines)), HEADER_SEARCH_LINES))
+    is_header = bool(rows) and [cell.strip().upper() for cell in rows[0][-4:]] == list("ABCD")
+    return bool(rows) and not is_header and all(len(row) == 6 and row[-1] in ("A", "B", "C", "D") for row in rows)
 
 
 def _as_header(number: int, text: str) -> Header:
@@ -61,9 +73,10 @@ def find_header(lines: list[Header], wanted: Wanted, place: str) -> Header:
     index = lines.index(header)
     rivals = [line for line in lines[index + 1 : index + 2] if wanted.fit(line.names) >= fit]
     rivals = [line for line in rivals if line.width > header.width]
-    # Under a line of the same shape, a cell such as "text" may be data.
+    # Under a line of the same shape, one cell such as "text" may be data. Two known names are a header.
     shape = (header.line - 1, header.delimiter, header.width, header.padded)
-    rivals += [line for line in lines if (line.line, line.delimiter, line.width, line.padded) == shape and shape[2] > 1]
+    if header.width > 1 and len(_KNOWN_NAMES & set(map(normalise, header.names))) < 2:
+        rivals += [line for line in lines if (line.line, line.delimiter, line.width, line.padded) == shape]
     if rivals:
         upper, lower = sorted([header, rivals[0]])
         raise ValueError(

@@ -23,10 +23,12 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path, report: Report) -> str:
-    data = read_bytes(path)
+    """The file's text, with LF for every line ending. An encoding that had to be guessed is noted in `report`."""
+    if not (data := read_bytes(path)):
+        return ""
     decoded = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "windows-1252"])
     text = decoded.unicode_markup or ""
-    if text and (decoded.contains_replacement_characters or not str(decoded.original_encoding).startswith("utf")):
+    if decoded.contains_replacement_characters or not str(decoded.original_encoding).startswith("utf"):
         if "\0" in text:
             raise ValueError(f"{path}: this is not text. If it is packed or a workbook, give it its right extension.")
         remedy = "If its letters come out wrong, save it as UTF-8."
@@ -35,6 +37,16 @@ def read_text(path: Path, report: Report) -> str:
 
 
 def read_lines(path: Path, report: Report) -> Iterator[tuple[int, str]]:
+    return numbered_lines(read_text(path, report))
+
+
+def without_fence(text: str) -> str:
+    """Text that was copied from a chat or a README, with the two lines of its code fence left blank."""
+    fenced = re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, re.DOTALL)
+    return text if fenced is None else "\n" * text.count("\n", 0, fenced.start(1)) + fenced[1]
+
+
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     """Each line's number and text, without the byte-order marks that files joined by `cat` keep."""
-    for number, line in enumerate(re.finditer(r".*\n|.+", read_text(path, report)), 1):
+    for number, line in enumerate(re.finditer(r".*\n|.+", text), 1):
         yield number, line[0].removesuffix("\n").lstrip("\ufeff")

@@ -1,4 +1,4 @@
-"""Whole records and named columns of any source, for data that is more than text to train on."""
+"""Iterators over a source's records with all of their columns, or over chosen columns."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -37,7 +37,7 @@ def read_plain_text(path: Path, wanted: Wanted, report: Report) -> Iterator[Reco
 
 
 def read_markdown(path: Path, wanted: Wanted, report: Report) -> Iterator[Record]:
-    """A document is one row, as its lists, tables and code run over many lines."""
+    """Read a document as one row, since its lists, tables and code run over many lines."""
     text = read_text(path, report)
     if len(text) > TEXT_PIECE_CHARS:
         report.note(_CUT, str(path))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .columns import Record, Wanted
-from .decoding import read_text
+from .decoding import read_text, without_fence
 from .report import Report, shorten
 
 _VALUE_START = re.compile(r"[^\s\ufeff,]")
@@ -40,7 +40,7 @@ _DECODER = json.JSONDecoder(
 
 def read_json(path: Path, wanted: Wanted, report: Report) -> Iterator[Record]:
     """Each value in the file, or the items of an array that is its only value or is wrapped in that."""
-    text = read_text(path, report)
+    text = without_fence(read_text(path, report))
     line = 1
     end = 0
     while start := _VALUE_START.search(text, end):
@@ -53,13 +53,35 @@ def read_json(path: Path, wanted: Wanted, report: Report) -> Iterator[Record]:
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path}, line {line}: invalid JSON ({error}). Correct or remove the row.") from None
         rows = [(f"{path}, line {line}", value)]
-        if is_first and not _VALUE_START.search(text, end) and (items := _array_of_rows(value, wanted)) is not None:
-            rows = [(f"{path}, item {number}", item) for number, item in enumerate(items, 1)]
+        if is_first and not _VALUE_START.search(text, end):
+            may_be_table = isinstance(value, dict) and ".json" in map(str.lower, path.suffixes)
+            items = (may_be_table and _rows_of_table(value, wanted)) or _array_of_rows(value, wanted)
+            if items is not None:
+                rows = [(f"{path}, item {number}", item) for number, item in enumerate(items, 1)]
         for where, row in rows:
             if not isinstance(row, dict | str | None):
                 raise ValueError(f'{where}: a row must be an object such as {{"text": "..."}}, not {shorten(row)}.')
             yield where, row
         line += text.count("\n", start.start(), end)
+
+
+def _rows_of_table(table: dict[str, Any], wanted: Wanted) -> list[Any] | None:
+    """The rows of a table as pandas' `to_json` or `Dataset.to_dict` writes it. None if this is no such table."""
+    parts = list(table.values())
+    if {"columns", "data"} <= set(table) <= {"columns", "data", "index"} and all(isinstance(p, list) for p in parts):
+        is_split = all(isinstance(row, list) and len(row) == len(table["columns"]) for row in table["data"])
+        return [dict(zip(map(str, table["columns"]), row, strict=True)) for row in table["data"]] if is_split else None
+    if parts and all(isinstance(part, dict) for part in parts):
+        if not wanted.fit(table):  # each row is under its index
+            return parts if all(map(wanted.fit, parts)) else None
+        if all(list(part) == list(parts[0]) for part in parts) and "stem" not in parts[0]:
+            return [{name: column[index] for name, column in table.items()} for index in parts[0]]
+    if parts and all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
+        # One row can be all lists too, of token ids or of messages. A table has a text or a list in each cell.
+        cells = [cell for name, column in table.items() if wanted.fit([name]) for cell in column]
+        if cells and all(isinstance(cell, str | list) or (isinstance(cell, dict) and "stem" in cell) for cell in cells):
+            return [dict(zip(table, row, strict=True)) for row in zip(*parts, strict=True)]
+    return None
 
 
 def _array_of_rows(value: object, wanted: Wanted) -> list[Any] | None:

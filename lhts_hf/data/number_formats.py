@@ -1,4 +1,4 @@
-"""What a spreadsheet's cell shows: its value in its number format, such as `0%`, `"$"#,##0.00` or `h:mm`."""
+"""The text that a spreadsheet shows for a value in a number format, such as `0%`, `"$"#,##0.00` or `h:mm`."""
 
 import calendar
 import datetime

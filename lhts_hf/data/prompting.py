@@ -89,7 +89,7 @@ class Prompter:
         return any(example.text == question.text and example.identity == question.identity for example in self.examples)
 
     def stop_strings(self) -> list[str]:
-        """What ends a reply. After examples in plain text, a model would go on to make up another one."""
+        """The texts that end a reply: `options.stop`, or else those that would begin a made-up next example."""
         if self.options.stop or self.options.chat or not self.examples or not isinstance(self.examples[0].text, str):
             return self.options.stop or []
         opening = (self.options.template or "").partition("{")[0].strip()
@@ -100,7 +100,7 @@ class Prompter:
         return [*stops, f"\n{opening}"] if opening else stops
 
     def _after(self, prompt: str | list[Message], reply: str) -> str:
-        """The reply with what parts it from a prompt in plain text."""
+        """The reply, with a space or a line break in front if it would otherwise run into a plain prompt."""
         if not isinstance(prompt, str) or prompt[-1:].isspace():
             return reply
         return (" " if self.options.template else "\n") + reply

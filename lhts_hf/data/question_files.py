@@ -48,12 +48,16 @@ def read_questions(
     if len(examples) < (bool(options.examples) if options.num_examples is None else options.num_examples):
         raise ValueError(f"{_name(options.examples or source)} has too few examples: {len(examples)}.")
     read = list(islice(rest, limit))
+    later: list[Question] = []
+    if (needs_answers or examples) and any(question.choices for question in (*examples, *read)):
+        with suppress(ValueError):  # a fault past the limit is not this run's
+            later.extend(islice(rest, max(0, _ROWS_TO_JUDGE_BY - len(read))))
     rest.close()  # which reports the rows that were skipped
     if needs_answers:
-        both = with_lettered_answers([*examples, *read])
+        both = _lettered_like([*examples, *read], later)
         examples, read = both[: len(examples)], both[len(examples) :]
     elif examples:
-        examples = _lettered_like(examples, read)
+        examples = _lettered_like(examples, [*read, *later])
     prompter = Prompter(options, examples)
     questions = [question for question in read if not (needs_answers and prompter.shows(question))]
     if dropped := len(read) - len(questions):
@@ -74,11 +78,11 @@ def read_prompter(source: Questions, options: PromptOptions, **reading: Any) -> 
     return read_questions(source, options, limit=_ROWS_TO_JUDGE_BY, **reading)[0]
 
 
-def _lettered_like(examples: list[Question], questions: Sequence[Question]) -> list[Question]:
-    """The examples with letters for answers. Any answers that the questions have help to tell how to read them."""
+def _lettered_like(questions: list[Question], others: Sequence[Question]) -> list[Question]:
+    """`questions` with letters for answers. Any answers that `others` have help to tell how to read them."""
     with suppress(ValueError):
-        return with_lettered_answers([*examples, *questions])[: len(examples)]
-    return with_lettered_answers(examples)
+        return with_lettered_answers([*questions, *others])[: len(questions)]
+    return with_lettered_answers(questions)
 
 
 def _is_path(source: Questions) -> bool:
@@ -124,7 +128,7 @@ def _questions(
             question = read_question(record, columns, where)
             if needs_answers and _has_no_answer_by_design(question):
                 report.skip("marked as having no answer", where)
-            elif needs_answers and isinstance(question.text, str) and _TOTALS.fullmatch(question.text):
+            elif needs_answers and _is_totals(question):
                 report.skip("of a spreadsheet's totals", where)
             elif question.is_blank and _is_path(source) and not needs_answers:
                 report.skip("with an empty question", where)
@@ -139,12 +143,21 @@ def _has_tokens(names: Sequence[str]) -> bool:
     return "input_ids" in map(normalise, names)
 
 
+def _is_totals(question: Question) -> bool:
+    """Whether this is a spreadsheet's row of totals, which has that word as its question or in an earlier cell."""
+    label = next(iter(question.record.values())) if question.is_blank else question.text
+    return isinstance(label, str) and _TOTALS.fullmatch(label) is not None
+
+
 def _has_no_answer_by_design(question: Question) -> bool:
     """Whether this is one of SQuAD 2's questions that the context does not answer."""
     if question.answers or "answer" not in question.columns:
         return False
     answers = unpacked(question.record[question.columns["answer"]])
-    return question.record.get("is_impossible") is True or (isinstance(answers, Mapping) and "answer_start" in answers)
+    has_spans = "answers.answer_start" in question.record or (
+        isinstance(answers, Mapping) and "answer_start" in answers
+    )
+    return has_spans or str(question.record.get("is_impossible")).lower() == "true"
 
 
 def _answered(question: Question) -> Question:

@@ -25,6 +25,8 @@ _WAYS_TO_NAME_A_CHOICE = ("label", "letter", "text", "index from 0", "index from
 
 @dataclass(frozen=True)
 class Question:
+    """One record as a question. `where` names it in messages, and `text` is what is asked, or a whole chat."""
+
     where: str
     text: str | list[Message]
     answers: list[str]  # any of them is right. With `choices`, `with_lettered_answers` makes them letters.
@@ -66,9 +68,11 @@ def read_question(record: Row, columns: Mapping[str, str], where: str) -> Questi
         text = read("question", chats.as_messages)
     else:
         text = read("question", lambda value: chats.as_text_or_messages(_spelled(value)))
+    if isinstance(text, str) and kind in ("question", "problem"):  # a `prompt` may end in a space on purpose
+        text = text.strip(" \t\xa0")
     if isinstance(text, list):  # a chat is complete as it is
         columns = {role: name for role, name in columns.items() if not role.startswith(("context", "choices", OPTION))}
-    labelled = read("choices", as_choices, {})
+    labelled = read("choices", lambda value: as_choices(_with_labels(value, record)), {})
     if roles := [role for role in columns if role.startswith(OPTION)]:
         labelled = as_choices({role.removeprefix(OPTION): read(role, as_texts) for role in roles})
     if nested and "choices" in nested and not labelled:
@@ -101,6 +105,13 @@ def _with_stem(value: object) -> Row | None:
     """The mapping of a `stem` and its `choices`, in which ARC and CommonsenseQA publish a question."""
     value = unpacked(value) if isinstance(value, str) and value.startswith("{") else value
     return value if isinstance(value, Mapping) and "stem" in value else None
+
+
+def _with_labels(choices: object, record: Row) -> object:
+    """The choices with their labels again, if a flattened table has put those in a column of their own."""
+    if "choices.text" in record and "choices.label" in record:
+        return {"text": unpacked(choices), "label": unpacked(record["choices.label"])}
+    return choices
 
 
 def _spelled(value: object) -> object:
@@ -180,19 +191,34 @@ def _folded(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".0")
 
 
+def _has_index(question: Question) -> bool:
+    """Whether an answer such as 2 is likelier a position than a choice's text: by its type, or in MMLU's layout."""
+    answer = question.record.get(question.columns.get("answer", ""))
+    choices = question.record.get(question.columns.get("choices", ""))
+    is_typed = type(answer) is int and isinstance(choices, list) and all(isinstance(text, str) for text in choices)
+    return is_typed or {"subject", "choices", "answer"} <= set(question.record)
+
+
 def with_lettered_answers(questions: Sequence[Question]) -> list[Question]:
     """Turn the answers of multiple choice into letters. One way of naming a choice must fit the whole source."""
+    ways = list(_WAYS_TO_NAME_A_CHOICE)
+    if all(_has_index(question) for question in questions if question.choices):
+        ways.sort(key=lambda way: way == "text")
     readings = {
         way: [_letters(question, way) if question.choices else question.answers for question in questions]
-        for way in _WAYS_TO_NAME_A_CHOICE
+        for way in ways
     }
     way = min(readings, key=lambda way: readings[way].count(None))
     if None in readings[way]:
         first = questions[readings[way].index(None)]
         raise ValueError(
             f"{first.where}: the answer {listing(first.answers)} is none of the choices {listing(first.choices)}. "
-            "Give a letter, an index or the choice's text, in the same way on every row."
+            "Give one letter, index or choice's text, in the same way on every row. If a reply must name several "
+            "choices, write them into the question, and pass --choices_column ''."
         )
+    lettered = zip(questions, readings[way], strict=True)
+    if several := [question for question, own in lettered if question.choices and own and len(question.answers) > 1]:
+        logger.warning("%s has several right choices. A reply that gives any one of them is right.", several[0].where)
     if other := next((name for name, own in readings.items() if None not in own and own != readings[way]), None):
         logger.warning("Answers are read as a choice's %s, but its %s fits too. Letters are safer.", way, other)
     return [replace(question, answers=own or []) for question, own in zip(questions, readings[way], strict=True)]

@@ -1,4 +1,4 @@
-"""Turn records from anywhere into clean rows: known column names, checked values, and one layout for chats."""
+"""Clean rows: records whose columns have their standard names, with checked values and one layout for chats."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -31,15 +31,25 @@ def as_record(given: object, where: str) -> dict[str, Any]:
     """A mapping of columns as a dict, with lists for arrays, and with a stored chat restored."""
     if not hasattr(given, "items"):
         raise ValueError(f"{where}: Rows must be dicts such as {{'text': ...}}, not {type(given).__name__}.")
-    record = {str(name): value.tolist() if hasattr(value, "tolist") else value for name, value in given.items()}
+    record = {str(name): _without_arrays(value) for name, value in given.items()}
     for value in list(record.values()):
         if isinstance(value, list) and value and isinstance(value[0], dict) and value[0].get(WHOLE_ROW):
             record = json.loads(value[0][WHOLE_ROW]) | {name: record[name] for name in record if name not in CONTENT}
     return record
 
 
+def _without_arrays(value: Any) -> Any:
+    """A value with lists for NumPy's arrays and tensors. pandas nests those in the mappings of a Parquet file."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {key: _without_arrays(item) for key, item in value.items()}
+    if isinstance(value, list) and value and not isinstance(value[0], int | str):
+        return [_without_arrays(item) for item in value]
+    return value
+
+
 def clean_row(given: object, where: str, wanted: Wanted, report: Report) -> dict[str, Any]:
-    """The clean row for a mapping of columns. A clean row gives itself, and a worked example an empty row."""
+    """The clean row for a mapping of columns, or {} for one of the worked examples. A clean row is unchanged."""
     record = as_record(given, where)
     chosen = wanted.choose(list(record), where, report)
     if "question" in chosen:

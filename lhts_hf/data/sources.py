@@ -68,7 +68,7 @@ def resolve(source: Source, split: str | None, config_name: str | None, streamin
 
 
 def _data_files(folder: Path, split: str | None, report: Report) -> list[Path]:
-    """Beside other data, Markdown is usually notes, and a workbook or a .zst file is usually a copy of it."""
+    """The files to read in a folder. Markdown, workbooks and .zst files count only if it has no other data."""
     for left_out in ((".md", ".markdown", ".xlsx", ".zst", ".zstd"), (".md", ".markdown"), ()):
 
         def kind_of(path: Path, left_out: Collection[str] = left_out) -> str:

@@ -19,13 +19,13 @@ _ROW_KEYS = ("messages", "conversations", "self", "kwargs")
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """For how many items two texts, or two lists of tokens, begin alike."""
+    """The length of the common prefix of two texts, or of two lists of tokens."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 class Chat:
-    """One row's view of the template: with its tools, documents and variables."""
+    """A chat template together with one row's tools, documents and variables."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", row: Row, where: str, report: Report) -> None:
         if not tokenizer.chat_template:

@@ -1,10 +1,14 @@
-"""Check and convert the value of one column. A ValueError's message continues "column 'name' ..."."""
+"""Functions that check and convert one cell's value.
+
+Their errors read like "must be text", and `converted` puts the row and the column in front.
+"""
 
 import ast
 import datetime
 import json
 import math
 import re
+import unicodedata
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -122,7 +126,9 @@ def as_integers(value: object, what: str, allowed: range, also: int = 0) -> list
 
 
 def as_temperature(value: object) -> float | None:
-    text = "" if value is None else str(value).strip()
+    """A row's own T, or None for a blank cell."""
+    is_blank = value is None or (isinstance(value, float) and math.isnan(value))
+    text = "" if is_blank else unicodedata.normalize("NFKC", str(value)).strip()
     if not text:
         return None
     # A decimal comma is taken unless it could be a thousands separator, as in 1,250.

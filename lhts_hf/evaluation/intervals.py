@@ -1,4 +1,4 @@
-"""95% intervals by the jackknife over prompts. A statistic of two samplers on the same prompts is thereby paired."""
+"""95% intervals by the jackknife over prompts. A difference between samplers on the same prompts is paired."""
 
 from collections.abc import Callable
 from typing import Any, TypedDict
@@ -9,6 +9,8 @@ from scipy.stats import t as student_t
 
 
 class Estimate(TypedDict):
+    """A figure with its standard error and its 95% interval."""
+
     value: float
     standard_error: float
     low: float
@@ -16,7 +18,7 @@ class Estimate(TypedDict):
 
 
 def from_leave_one_out(value: float, without_each: np.ndarray) -> Estimate | None:
-    """None where the statistic is undefined, such as the repetition of outputs shorter than one n-gram."""
+    """An interval from a statistic's values with each item left out in turn. None if any of them is undefined."""
     count = len(without_each)
     if count < 2 or not np.isfinite([value, *without_each]).all():
         return None
@@ -34,7 +36,7 @@ def jackknife(statistic: Callable[..., Any], *columns: np.ndarray) -> Estimate |
 
 
 def grouped_jackknife(statistic: Callable[[np.ndarray], float], count: int, groups: int) -> Estimate | None:
-    """For a statistic that is costly and no function of means. It gets a mask of the `count` items to keep."""
+    """An interval from leaving out whole groups, for a costly `statistic`. It gets a mask of the items to keep."""
     owners = np.arange(count) % groups
     return from_leave_one_out(statistic(owners >= 0), np.array([statistic(owners != g) for g in np.unique(owners)]))
 

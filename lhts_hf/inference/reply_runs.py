@@ -14,6 +14,7 @@ from .llm import LLM, for_question
 from .replies import Prompt, Reply, numbered
 from .text import Detokenizer, ReplyText
 
+REPLIES_VERSION = 2  # of a progress file's entries. Those of version 1 hold only tokens and log p.
 _COPIES_AT_ONCE = 8
 
 
@@ -70,7 +71,7 @@ class ReplyRun:
         return {"seed": self.settings[label].seed, "replies": [asdict(reply) for reply in self.sample(label, batch)]}
 
     def _from_tokens(self, prompt: Prompt, tokens: list[int], log_p: float) -> Reply:
-        """A reply from the first layout of a progress file, which holds only its tokens and log p."""
+        """A reply from an entry of version 1."""
         has_ended = tokens[-1] in self.llm.backend.end_token_ids
         text = ReplyText(Detokenizer(self.llm.tokenizer), prompt.tokens, continues=not prompt.is_chat)
         for token in tokens[:-1] if has_ended else tokens:

@@ -32,6 +32,18 @@ LAYOUTS = {
     "interval": ({"problem": "Where?", "solution": "Think.", "answer": "[0, 1]"}, "Where?", ["[0, 1]"]),
     "mmlu": ({**BARKS, "subject": "pets", "choices": PETS, "answer": 1}, ASKED, ["B"]),
     "mmlu_numbers": ({"question": "1+1?", "choices": [1, 2, 3], "answer": "B"}, "1+1?\n\nA. 1\nB. 2\nC. 3", ["B"]),
+    "mmlu_digits": (
+        {"question": "1+1?", "subject": "sums", "choices": ["1", "2", "3"], "answer": 1},
+        "1+1?\n\nA. 1\nB. 2\nC. 3",
+        ["B"],
+    ),
+    "statements": (
+        {"question": "Q", "choices": ["(1) only", "(2) only"], "answer": 0},
+        "Q\n\nA. (1) only\nB. (2) only",
+        ["A"],
+    ),
+    "bare_labels": ({"question": "Q", "choices": ["(a)", "(b)"], "answer": 0}, "Q\n\nA. (a)\nB. (b)", ["A"]),
+    "initials": ({"question": " Q ", "choices": ["A.D.", "B.C."], "answer": "B"}, "Q\n\nA. A.D.\nB. B.C.", ["B"]),
     "mmlu_columns": ({"input": "Which barks?", **dict(zip("ABC", PETS, strict=True)), "target": "B"}, ASKED, ["B"]),
     "arc": ({"id": "x", **BARKS, "choices": {"text": PETS, "label": list("ABC")}, "answerKey": "B"}, ASKED, ["B"]),
     "arc_digits": ({**BARKS, "choices": {"text": PETS, "label": list("123")}, "answerKey": "2"}, ASKED, ["B"]),
@@ -90,6 +102,11 @@ WRITERS = {
     "rows.parquet": lambda rows, path: datasets.Dataset.from_list(rows).to_parquet(path),
     "datasets.csv": lambda rows, path: datasets.Dataset.from_list(rows).to_csv(path),
     "pandas.csv": lambda rows, path: pd.DataFrame(rows).to_csv(path),
+    "columns.json": lambda rows, path: pd.DataFrame(rows).to_json(path),
+    "index.json": lambda rows, path: pd.DataFrame(rows).to_json(path, orient="index"),
+    "split.json": lambda rows, path: pd.DataFrame(rows).to_json(path, orient="split"),
+    "lists.json": lambda rows, path: Path(path).write_text(json.dumps(pd.DataFrame(rows).to_dict("list"))),
+    "fenced.json": lambda rows, path: Path(path).write_text(f"```json\n{json.dumps(rows)}\n```\n"),
 }
 
 
@@ -116,9 +133,42 @@ def say(role, content):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_public_layouts_however_they_are_saved(layout):
     row, prompt, answers = LAYOUTS[layout]
-    for source in ([row], pd.DataFrame([row]), *(saved([row], name) for name in WRITERS)):
+    for source in ([row], datasets.Dataset.from_list([row]).to_pandas(), *(saved([row], name) for name in WRITERS)):
         prompter, (question,) = read_questions(source, needs_answers=True)
         assert (prompter.row(question), question.answers) == ({"prompt": prompt}, answers), source
+
+
+def test_flattened_tables_keep_their_labels_and_their_unanswerable_questions():
+    arc = [LAYOUTS[name][0] | {"id": "x"} for name in ("arc", "arc_digits")]
+    squad = [LAYOUTS["squad"][0], LAYOUTS["squad"][0] | {"answers": {"text": [], "answer_start": []}}]
+    for rows, answers in ((arc, [["B"], ["B"]]), (squad, [["Mars", "planet Mars"]])):
+        datasets.Dataset.from_list(rows).flatten().to_csv("flat.csv")
+        assert [question.answers for question in read_questions("flat.csv", needs_answers=True)[1]] == answers
+
+
+def test_mmlus_own_files_have_no_header():
+    Path("pets_test.csv").write_text('"Which, of these?",a,b,c,d,B\nquestion,a,b,c,d,A\n')
+    _, questions = read_questions("pets_test.csv", needs_answers=True)
+    assert [(question.text, question.answers) for question in questions] == [
+        ("Which, of these?", ["B"]),
+        ("question", ["A"]),
+    ]
+
+
+def test_a_limit_does_not_change_how_answers_name_their_choices():
+    rows = [{**BARKS, "options": PETS, "answer": answer} for answer in (1, 2, 3)]
+    assert read_questions(rows, limit=1, needs_answers=True)[1][0].answers == ["A"]
+    assert read_questions([*rows[:1], {"question": ""}], limit=1, needs_answers=True)[1][0].answers == ["B"]
+
+
+def test_several_right_choices_are_reported(caplog):
+    read_questions([{**BARKS, "options": PETS, "label": ["A", "C"]}], needs_answers=True)
+    assert "Row 1 has several right choices" in caplog.text
+
+
+def test_group_names_above_a_header_are_skipped():
+    Path("two.csv").write_text("Details,Values\nquestion,answer\nQ,1\n")
+    assert asked("two.csv") == [{"prompt": "Q"}]
 
 
 def test_squads_own_file_without_its_unanswerable_questions(caplog):
@@ -190,6 +240,7 @@ def test_texts_and_chats_in_python():
 
 def test_a_row_of_totals_is_no_question(caplog):
     rows = [{"question": "2 + 2?", "answer": 4}, {"question": "Total", "answer": 4}]
+    rows.append({"id": "Total", "question": "", "answer": 4})
     assert len(read_questions(rows, needs_answers=True)[1]) == 1
     assert "totals (first at Row 2)" in caplog.text
 
