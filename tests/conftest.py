@@ -34,3 +34,14 @@ def base_folder(tmp_path):
     tokenizer.chat_template = "{{ bos_token }}" + tokenizer.chat_template
     tokenizer.save_pretrained(tmp_path / "base")
     return str(tmp_path / "base")
+
+
+@pytest.fixture(scope="session")
+def page():
+    """One browser for all tests."""
+    import browser
+
+    if not (browser.CHROMIUM and browser.DRIVER):
+        pytest.skip("needs chromium and chromedriver")
+    with browser.started() as opened:
+        yield opened

@@ -1,6 +1,5 @@
 """Figures from saved results."""
 
-import io
 from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
@@ -11,7 +10,6 @@ from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
 
 from ..files import Json
-from ..hub.card import show
 
 GREY = "#555555"
 BLUE = "#0072b2"
@@ -23,8 +21,7 @@ _DIRECTIONS = ((1, 1), (1, -1), (-1, 1), (-1, -1), (1, 0), (-1, 0), (0, 1), (0, 
 _DISTANCES = (4, 12, 22, 34, 48)  # points
 
 
-class Label(NamedTuple):
-    axes: Axes
+class _Label(NamedTuple):
     text: str
     x: float
     y: float
@@ -35,117 +32,105 @@ class _Series(NamedTuple):
     name: str
     points: list[Json]
     key: str  # the setting that varies
+    symbol: str  # written before its value
     style: str
     colour: str
 
 
-def place_labels(figure: Figure, labels: Sequence[Label]) -> None:
-    """Write each label at the nearest place that covers no other label or point. A far one gets a line to its point."""
+def _place_labels(figure: Figure, axes: Axes, labels: Sequence[_Label]) -> None:
+    """Write each label at the nearest place that covers no other label or line. A far one gets a line to its point."""
     figure.draw_without_rendering()
     figure.set_layout_engine("none")  # the places hold only for this layout
     pixels = figure.dpi / 72
-    centres = [label.axes.transData.transform((label.x, label.y)) for label in labels]
-    taken = [Bbox([centre, centre]).padded(3 * pixels) for centre in centres]
+    centres = [axes.transData.transform((label.x, label.y)) for label in labels]
+    paths = [line.get_path().interpolated(8).transformed(axes.transData) for line in axes.lines]
+    points = [point for path in paths for point in np.asarray(path.vertices)]
+    taken = [Bbox([point, point]).padded(3 * pixels) for point in points]
     for label, centre in zip(labels, centres, strict=True):
-        text = label.axes.text(label.x, label.y, label.text, fontsize=9, color=label.colour, ha="center", va="center")
+        text = axes.text(label.x, label.y, label.text, fontsize=9, color=label.colour, ha="center", va="center")
         half = np.array(text.get_window_extent().size) / 2
         places = [centre + np.array(way) * (half + far * pixels) for far, way in product(_DISTANCES, _DIRECTIONS)]
         boxes = [Bbox([place - half, place + half]) for place in places]
-        inside = label.axes.bbox
+        inside = axes.bbox
         clashes = [box.count_overlaps(taken) + 2 * (2 - inside.count_contains(box.get_points())) for box in boxes]
         best = int(np.argmin(clashes))
         taken.append(boxes[best].padded(pixels))
-        to_data = label.axes.transData.inverted()
+        to_data = axes.transData.inverted()
         text.set_position(tuple(to_data.transform(places[best])))
         if best >= len(_DIRECTIONS):
             ends = to_data.transform([centre, np.clip(centre, boxes[best].min, boxes[best].max)])
-            label.axes.plot(*ends.T, color=label.colour, linewidth=0.5, linestyle=":", scalex=False, scaley=False)
+            axes.plot(*ends.T, color=label.colour, linewidth=0.5, linestyle=":", scalex=False, scaley=False)
 
 
-def _plot_points(axes: Axes, series: _Series, x: str, y: str) -> list[Label]:
-    """Points with their intervals, and a label for each with its setting."""
-    points = [point for point in series.points if point[x] and point[y]]
-    if not points:
-        return []
-    xs, ys = ([point[name]["value"] for point in points] for name in (x, y))
-    x_errors, y_errors = ([point[name]["high"] - point[name]["value"] for point in points] for name in (x, y))
-    bars = axes.errorbar(
-        xs, ys, y_errors, x_errors, series.style, color=series.colour, elinewidth=0.7, label=series.name
-    )
-    for lines in bars.lines[2]:
-        lines.set_alpha(0.25)
-    return [Label(axes, f"{p[series.key]:g}", x, y, series.colour) for p, x, y in zip(points, xs, ys, strict=True)]
+def new_plot(legend_lines: int) -> tuple[Figure, Axes]:
+    """One panel, which stays legible at a phone's width, with room for a legend under it."""
+    figure = Figure(figsize=(4.2, 3.4 + 0.2 * legend_lines), layout="constrained")
+    axes = figure.subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
 
 
-def _over_temperatures(model: Json) -> dict[str, list[Json]]:
+def add_legend(figure: Figure, columns: int = 1) -> None:
+    figure.legend(loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
+
+
+def over_temperatures(model: Json) -> dict[str, list[Json]]:
     """The model's rows and those of particles, by name, each with its T."""
     rows: dict[str, list[Json]] = {}
-    for target in model["temperatures"]:
+    for target in sorted(model["temperatures"], key=lambda target: target[_T]):
         for row in target["samplers"][1:]:
             rows.setdefault(row["name"], []).append({**row, _T: target[_T]})
     return rows
 
 
-def _panels(count: int, size: tuple[float, float], stacked: bool) -> tuple[Figure, list[Axes]]:
-    """Side by side, or for a narrow screen one above the other."""
-    shape = (count, 1) if stacked else (1, count)
-    figure = Figure(figsize=(size[0] * shape[1], size[1] * shape[0]), layout="constrained")
-    return figure, list(figure.subplots(*shape))
+def _own_series(model: Json) -> list[_Series]:
+    looks = zip(over_temperatures(model).items(), ("^-", "D-", "v-"), (ORANGE, GREEN, PURPLE), strict=False)
+    return [_Series(name, points, _T, "T = ", style, colour) for (name, points), style, colour in looks]
 
 
-def frontier(model: Json, stacked: bool = False) -> Figure:
-    """The gain at each T, and the paper's Figure 5a: likelihood against repetition."""
-    figure, (gains, *panels) = _panels(3, (4.2, 3.8 if stacked else 4.4), stacked)
-    looks = zip(_over_temperatures(model).items(), ("^-", "D-", "v-"), (ORANGE, GREEN, PURPLE), strict=False)
-    own = [_Series(name, points, _T, style, colour) for (name, points), style, colour in looks]
-    gains.axhline(0, color=GREY, linewidth=1)
-    for series in own:
+def _values(points: list[Json], figure: str) -> tuple[list[float], list[float]]:
+    """Each point's value, and the half-width of its interval."""
+    estimates = [point[figure] for point in points]
+    return [own["value"] for own in estimates], [own["high"] - own["value"] for own in estimates]
+
+
+def gains(model: Json) -> Figure:
+    """The gain at each T. The samplers stand a little apart, so that their intervals can be told apart."""
+    figure, axes = new_plot(3)
+    axes.axhline(0, color=GREY, linewidth=1, label="best myopic")
+    temperatures = [target[_T] for target in model["temperatures"]]
+    apart = 0.012 * (max(temperatures) - min(temperatures) or 1)
+    for series, shift in zip(_own_series(model), (0, -apart, apart), strict=False):
         points = [point for point in series.points if point["gain"]]
-        values, highs = (np.array([point["gain"][part] for point in points]) for part in ("value", "high"))
-        gains.errorbar(
-            [p[_T] for p in points], values, highs - values, fmt=series.style, color=series.colour, capsize=3
-        )
-    gains.set(xlabel="long horizon temperature", ylabel="gain over the best myopic one, nats")
+        xs = [point[_T] + shift for point in points]
+        ys, errors = _values(points, "gain")
+        axes.errorbar(xs, ys, errors, fmt=series.style, color=series.colour, label=series.name, elinewidth=0.8)
+    axes.set_xticks(temperatures, [f"{value:g}" for value in temperatures], rotation=45 if len(temperatures) > 6 else 0)
+    axes.set(xlabel="long horizon temperature, T", ylabel="gain, nats")
+    add_legend(figure, columns=2)
+    return figure
+
+
+def frontier(model: Json, n: int) -> Figure:
+    """The paper's Figure 5a: likelihood against repeated n-grams. Each line is labelled at its lowest setting."""
+    figure, axes = new_plot(3)
     sweeps = [
-        _Series("myopic temperature", model["myopic_sweep"], "myopic_temperature", "o-", GREY),
-        _Series("top-p", model["top_p_sweep"], "top_p", "s--", BLUE),
+        _Series("myopic", model["myopic_sweep"], "myopic_temperature", "", "o-", GREY),
+        _Series("top-p", model["top_p_sweep"], "top_p", "", "s--", BLUE),
     ]
     labels = []
-    for axes, n in zip(panels, (1, 4), strict=True):
-        for series in (*own, *sweeps):
-            labels += _plot_points(axes, series, "log_likelihood", f"repetition_{n}")
-        axes.set(xlabel="log-likelihood under p, nats a token", ylabel=f"repeated {n}-grams (less is higher up)")
-        axes.invert_yaxis()
-    columns = 2 if stacked else 5
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=columns, frameon=False)
-    place_labels(figure, labels)
+    for series in (*sweeps, *_own_series(model)):
+        points = [point for point in series.points if point["log_likelihood"] and point[f"repetition_{n}"]]
+        if not points:
+            continue
+        xs, x_errors = _values(points, "log_likelihood")
+        ys, y_errors = _values(points, f"repetition_{n}")
+        axes.errorbar(xs, ys, y_errors, x_errors, "none", color=series.colour, elinewidth=0.7, alpha=0.2)
+        axes.plot(xs, ys, series.style, color=series.colour, markersize=4, linewidth=1.2, label=series.name)
+        labels.append(_Label(f"{series.symbol}{points[0][series.key]:g}", xs[0], ys[0], series.colour))
+    axes.set(xlabel="log p/token, nats", ylabel=f"rep-{n} (less is higher up)")
+    axes.invert_yaxis()
+    if labels:
+        add_legend(figure, columns=2)
+        _place_labels(figure, axes, labels)
     return figure
-
-
-def heat_map(model: Json, stacked: bool = False) -> Figure:
-    """The paper's Figure 4: likelihood over both temperatures, and repetition beside it. Particles are on top."""
-    cells = {(f"{cell['myopic_temperature']:g}", cell[_T]): cell for cell in model["heat_map"]}
-    rows = sorted({row for row, _ in cells}, key=float)
-    columns = sorted({column for _, column in cells})
-    for name, points in _over_temperatures(model).items():
-        if name != "model":
-            rows.append(name.replace(", ", ",\n"))
-            cells |= {(rows[-1], point[_T]): point for point in points}
-    figure, both = _panels(2, (max(4.2 if stacked else 6, 1.3 + 1.05 * len(columns)), 1.2 + 0.45 * len(rows)), stacked)
-    panels = {"log_likelihood": "log-likelihood under p, nats a token", "repetition_4": "repeated 4-grams"}
-    for axes, (name, title) in zip(both, panels.items(), strict=True):
-        estimates = [[cells[row, column][name] for column in columns] for row in rows]
-        values = np.array([[estimate["value"] if estimate else np.nan for estimate in row] for row in estimates])
-        axes.imshow(values, cmap="YlGnBu", origin="lower", aspect="auto", alpha=0.55)
-        for row, column in np.ndindex(values.shape):
-            axes.text(column, row, show(estimates[row][column]), ha="center", va="center", fontsize=9)
-        axes.set_xticks(range(len(columns)), [f"{value:g}" for value in columns])
-        axes.set_yticks(range(len(rows)), rows)
-        axes.set(title=title, xlabel="long horizon temperature", ylabel="myopic temperature on top")
-    return figure
-
-
-def as_png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=130)
-    return buffer.getvalue()

@@ -1,13 +1,12 @@
 """Saved results as a terminal table and as one self-contained HTML page."""
 
-from base64 import b64encode
 from collections.abc import Sequence
-
-from jinja2 import Environment, PackageLoader
+from typing import NamedTuple
 
 from ..files import Json
 from ..hub.card import FIGURES, show
-from .plots import as_png, frontier, heat_map
+from .pages import own_parts, render_page
+from .plots import frontier, gains, over_temperatures
 from .verdict import verdict
 
 _COLUMNS = {
@@ -42,7 +41,11 @@ def _setting(model: Json, settings: Json) -> str:
 
 def _describe(model: Json, settings: Json) -> str:
     trained = model["trained_temperatures"]
-    state = f"Trained for T from {trained[0]:g} to {trained[1]:g}" if trained else "Untrained, so only myopic"
+    state = (
+        f"Trained for T from {trained[0]:g} to {trained[1]:g}"
+        if trained
+        else 'Untrained, so the row "model" is myopic temperature T'
+    )
     return f"{state}. {_setting(model, settings)}"
 
 
@@ -101,24 +104,64 @@ def terminal_report(results: Json) -> str:
     return "\n".join(lines)
 
 
-def render_page(template: str, /, **values: object) -> str:
-    """A template of the package, by its path. Every value is escaped, and the filter `png` embeds a figure."""
-    loader = PackageLoader(__name__.partition(".")[0], "")
-    environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["png"] = lambda figure: f"data:image/png;base64,{b64encode(as_png(figure)).decode()}"
-    return environment.get_template(template).render(values)
+def _sweep_table(model: Json) -> list[list[str]]:
+    """The grey and blue points of the plots."""
+    points = [(f"myopic {point['myopic_temperature']:g}", point) for point in model["myopic_sweep"]]
+    points += [(f"top-p {point['top_p']:g}", point) for point in model["top_p_sweep"]]
+    columns = {key: _COLUMNS[key] for key in ("log_likelihood", "repetition_1", "repetition_4", "length")}
+    rows = [[name, *(show(point.get(key), digits) for key, (_, digits) in columns.items())] for name, point in points]
+    return [["sampler", *(title for title, _ in columns.values())], *rows]
+
+
+class HeatMap(NamedTuple):
+    """One figure over both temperatures, as in the paper's Figure 4."""
+
+    title: str
+    digits: int
+    columns: list[float]  # each T
+    rows: dict[str, list[Json | None]]  # by the sampler's name
+    low: float
+    high: float
+
+    def shade(self, estimate: Json) -> float:
+        """From 0 for the lowest value to 1 for the highest."""
+        return (estimate["value"] - self.low) / (self.high - self.low or 1)
+
+
+def heat_map(model: Json, figure: str) -> HeatMap:
+    cells: dict[str, dict[float, Json | None]] = {}
+    for cell in sorted(model["heat_map"], key=lambda cell: cell["myopic_temperature"]):
+        on_top = cell["myopic_temperature"]
+        name = "model" if on_top == 1 else f"model, myopic {on_top:g} on top"
+        cells.setdefault(name, {})[cell["long_horizon_temperature"]] = cell[figure]
+    for name, points in over_temperatures(model).items():
+        cells.setdefault(name, {point["long_horizon_temperature"]: point[figure] for point in points})
+    columns = sorted({column for row in cells.values() for column in row})
+    rows = {name: [row.get(column) for column in columns] for name, row in cells.items()}
+    values = [estimate["value"] for row in rows.values() for estimate in row if estimate]
+    return HeatMap(*_COLUMNS[figure], columns, rows, min(values, default=0), max(values, default=0))
 
 
 def html_report(results: Json) -> str:
+    if "benchmark" in results:
+        return render_page(
+            "evaluation/benchmark.html",
+            heading=_benchmark_heading(results),
+            table=_benchmark_table(results),
+            pictures=results.get("pictures") or {},
+            items=results.get("items") or [],
+        )
     return render_page(
         "evaluation/report.html",
-        **results,
-        benchmark_table=lambda: _benchmark_table(results),
-        benchmark_heading=lambda: _benchmark_heading(results),
+        models=results["models"],
+        settings=results["settings"],
         table=_table,
+        sweep_table=_sweep_table,
         describe=_describe,
-        heading=_heading,
+        show=show,
+        own_parts=own_parts,
         model_verdict=verdict,
+        gains=gains,
         frontier=frontier,
         heat_map=heat_map,
     )

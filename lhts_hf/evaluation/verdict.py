@@ -16,6 +16,7 @@ class _Finding(NamedTuple):
 
     temperature: float
     row: Json
+    baseline: Json  # the row of the best myopic temperature
     sign: int  # 1 for a clear gain, -1 for a clear loss, else 0
     is_outside: bool  # whether it uses the trained model at a T that it was not trained for
 
@@ -24,28 +25,34 @@ class _Finding(NamedTuple):
         return bool(self.row["name"] == "model")
 
     @property
-    def repeats_more(self) -> bool:
-        excess = self.row.get("excess_repetition_4")
-        return bool(excess and excess["low"] > 0)
+    def extra_repetition(self) -> str | None:
+        """The figure that shows it to loop more than myopic sampling: at its likelihood, or else at the baseline's."""
+        if excess := self.row.get("excess_repetition_4"):
+            return f"{show(excess, 3)} excess rep-4" if excess["low"] > 0 else None
+        own = self.row.get("repetition_4")
+        myopic = self.baseline.get("repetition_4")
+        if own and myopic and own["low"] > myopic["high"]:
+            return f"a rep-4 of {show(own, 3)} against {show(myopic, 3)}"
+        return None
 
 
 def _findings(model: Json) -> list[_Finding]:
     """Every comparison. A gain or a loss is clear only if it holds after allowing for their number (Bonferroni)."""
     trained = model["trained_temperatures"]
     rows = [
-        (target["long_horizon_temperature"], row)
+        (target["long_horizon_temperature"], row, target["samplers"][0])
         for target in model["temperatures"]
         for row in target["samplers"][1:]
         if row["gain"] and (trained or row["name"] != "model")
     ]
     findings = []
-    for temperature, row in rows:
+    for temperature, row, baseline in rows:
         gain = row["gain"]
         margin = student_t.ppf(1 - 0.025 / len(rows), model["num_prompts"] - 1) * gain["standard_error"]
         sign = int(gain["value"] > margin) - int(gain["value"] < -margin)
         uses_training = bool(trained) and row["name"].startswith("model")
         is_outside = uses_training and not trained[0] - 1e-6 < temperature < trained[-1] + 1e-6
-        findings.append(_Finding(temperature, row, sign, is_outside))
+        findings.append(_Finding(temperature, row, baseline, sign, is_outside))
     return findings
 
 
@@ -74,8 +81,8 @@ def _headline(subject: str, findings: list[_Finding], num_prompts: int) -> str:
     sentences = [", ".join(parts) + "."]
     if outside := _at(finding for finding in wins if finding.is_outside):
         sentences.append(f"The gain {outside} is outside the trained range.")
-    if looping := _at(finding for finding in wins if finding.repeats_more):
-        sentences.append(f"The gain {looping} comes with more repetition than myopic sampling of that likelihood has.")
+    if looping := _at(finding for finding in wins if finding.extra_repetition):
+        sentences.append(f"The gain {looping} comes with more repetition than myopic sampling has.")
     return " ".join(sentences)
 
 
@@ -89,8 +96,8 @@ def _phrase(finding: _Finding) -> str:
         words = "within noise"
     else:
         words = "clear of 0 by itself, but not once the number of comparisons is allowed for"
-    if finding.sign > 0 and finding.repeats_more:
-        words += f", but with {show(finding.row['excess_repetition_4'], 3)} excess rep-4"
+    if finding.sign > 0 and finding.extra_repetition:
+        words += f", but with {finding.extra_repetition}"
     return f"{finding.row['name']} {show(gain)} nats, {words}"
 
 

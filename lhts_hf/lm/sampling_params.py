@@ -225,6 +225,12 @@ class Sampler(NamedTuple):
     has_particles: bool = False
     is_deterministic: bool = False
     at_zero: str | None = None  # the sampler that it becomes at an ordinary temperature of 0
+    about: str = ""  # its definition, for the report pages and the playground
+
+    @property
+    def title(self) -> str:
+        """Its label without any settings, such as "vote of K particles"."""
+        return re.sub(r"( at( T =)?)? \{[Tt]:g\}", "", self.label).format(K="K")
 
     @property
     def is_wide(self) -> bool:
@@ -258,11 +264,35 @@ def _search(params: SamplingParams, rules: Rules) -> ParticleSearch:
 
 
 SAMPLERS: dict[str, Sampler] = {
-    "greedy": Sampler("greedy", _samples, is_deterministic=True),
-    "myopic": Sampler("myopic temperature {t:g}", _samples, rival="greedy", at_zero="greedy"),
-    "vote": Sampler("vote of {K} at {t:g}", _samples, pick="vote", rival="beam"),
-    "likeliest": Sampler("likeliest of {K} at {t:g}", _samples, pick="likeliest", rival="vote"),
-    "beam": Sampler("beam search of {K}", _beams, rival="vote", is_deterministic=True),
+    "greedy": Sampler("greedy", _samples, is_deterministic=True, about="Takes the likeliest token at every step."),
+    "myopic": Sampler(
+        "myopic temperature {t:g}",
+        _samples,
+        rival="greedy",
+        at_zero="greedy",
+        about="Ordinary temperature. It draws one token at a time, and cannot look ahead.",
+    ),
+    "vote": Sampler(
+        "vote of {K} at {t:g}",
+        _samples,
+        pick="vote",
+        rival="beam",
+        about="Draws K replies at a myopic temperature, and takes the commonest answer.",
+    ),
+    "likeliest": Sampler(
+        "likeliest of {K} at {t:g}",
+        _samples,
+        pick="likeliest",
+        rival="vote",
+        about="Draws K replies at a myopic temperature, and takes the likeliest.",
+    ),
+    "beam": Sampler(
+        "beam search of {K}",
+        _beams,
+        rival="vote",
+        is_deterministic=True,
+        about="Keeps the K likeliest drafts, and takes the reply with the highest log p for each token.",
+    ),
     "particles": Sampler(
         "{K} particles at T = {T:g}",
         _particles,
@@ -271,6 +301,7 @@ SAMPLERS: dict[str, Sampler] = {
         long_horizon=0.25,
         has_particles=True,
         at_zero="search",
+        about="Keeps up to K drafts, weighted by how likely each is as a whole, and draws one by weight.",
     ),
     "search": Sampler(
         "search of {K} at T = {T:g}",
@@ -279,6 +310,7 @@ SAMPLERS: dict[str, Sampler] = {
         long_horizon=0.3,
         has_particles=True,
         is_deterministic=True,
+        about="Particles with no randomness. It keeps the K heaviest drafts, and takes the heaviest reply.",
     ),
     "particle_vote": Sampler(
         "vote of {K} particles at T = {T:g}",
@@ -288,6 +320,7 @@ SAMPLERS: dict[str, Sampler] = {
         long_horizon=0.5,
         has_particles=True,
         at_zero="search",
+        about="Runs K particles to their ends, and takes the answer that has the most weight.",
     ),
     "model": Sampler(
         "trained model at T = {T:g}",
@@ -296,6 +329,7 @@ SAMPLERS: dict[str, Sampler] = {
         reads="trained",
         long_horizon=0.5,
         at_zero="model_greedy",
+        about="Draws one reply from the checkpoint, which was trained to favour replies that are likely as a whole.",
     ),
     "model_greedy": Sampler(
         "trained model at T = {T:g}, greedy",
@@ -304,6 +338,7 @@ SAMPLERS: dict[str, Sampler] = {
         reads="trained",
         long_horizon=0.5,
         is_deterministic=True,
+        about="Takes the trained checkpoint's likeliest token at every step.",
     ),
     "model_particles": Sampler(
         "{K} particles at T = {T:g}, steered by the trained model",
@@ -314,5 +349,6 @@ SAMPLERS: dict[str, Sampler] = {
         long_horizon=0.5,
         has_particles=True,
         at_zero="search",
+        about="Particles, with the trained checkpoint choosing which drafts to keep.",
     ),
 }

@@ -2,37 +2,42 @@
 
 import textwrap
 
-from ..evaluation.report import aligned, render_page
+from ..evaluation.pages import render_page
+from ..evaluation.report import aligned
 from ..files import Json
 from ..lm.load_versions import check_version
+from ..lm.sampling_params import SAMPLERS
+from . import mark_sheet
 from .plots import accuracy_against_cost, pass_at_k
 from .summary import TASK_VERSION
 from .verdict import baseline_of, percent, points
-
-_MOST_SHOWN = 100  # questions
 
 
 def _setting(results: Json) -> str:
     settings = results["settings"]
     grouped = f" in {results['num_groups']} groups" if results["num_groups"] < results["size"] else ""
     picked = f" Settings were picked on {results['num_picking']} others." if results["num_picking"] else ""
+    base = " Rows that do not name the trained model are its base model." if _is_trained(results) else ""
     return (
         f"{settings['model']} on {results['size']} questions{grouped} from {settings['dataset']}, with up to "
-        f"{settings['max_new_tokens']} new tokens and the marker {results['marker']}.{picked}"
+        f"{settings['max_new_tokens']} new tokens and the marker {results['marker']}.{picked}{base}"
     )
 
 
 def _gap(results: Json, name: str, other: str | None) -> str:
     gap = results["differences"][name].get(other)
-    return points(gap) + "*" * gap["clear"] if gap else ""
+    if gap is None:
+        return ""
+    return f"{points(gap)}*" if gap["clear"] else points(gap)
 
 
 def _accuracy_table(results: Json) -> list[list[str]]:
     base = baseline_of(results)
-    table = [["sampler", "accuracy", f"against {base}", "rival", "against rival"]]
+    labels = {name: own["label"] for name, own in results["samplers"].items()}
+    table = [["sampler", "accuracy", f"against {labels[base]}", "rival", "against rival"]]
     for name, own in results["samplers"].items():
         accuracy = percent(results["figures"]["accuracy"][name])
-        gaps = [_gap(results, name, base), own["rival"] or "", _gap(results, name, own["rival"])]
+        gaps = [_gap(results, name, base), labels.get(own["rival"], ""), _gap(results, name, own["rival"])]
         table.append([own["label"], accuracy, *gaps])
     return table
 
@@ -56,7 +61,7 @@ def _cost_table(results: Json) -> list[list[str]]:
 
 def _tried_table(results: Json) -> list[list[str]]:
     rows = [
-        [own["label"], percent(own["accuracy"]), f"{own['rows']['value']:.0f}", "picked" * own["chosen"]]
+        [own["label"], percent(own["accuracy"]), f"{own['rows']['value']:.0f}", "picked" if own["chosen"] else ""]
         for own in results["tried"]
     ]
     return [["setting", "accuracy", "model rows", "choice"], *rows]
@@ -64,8 +69,10 @@ def _tried_table(results: Json) -> list[list[str]]:
 
 def _legend(results: Json) -> str:
     return (
-        "Brackets hold 95% intervals, and differences are in points, paired by question. * marks one that stays clear "
-        f"after allowing for {results['comparisons']} comparison(s). Costs are for one question."
+        "Brackets hold a 95% interval for that figure alone: Wilson's for an accuracy, and Bonett and Price's for a "
+        "difference, which is in points and paired by question. * marks a clear difference: one whose interval still "
+        f"excludes 0 when it is widened for {results['comparisons']} comparison(s) (Bonferroni). Only those count in "
+        "the verdict. Costs are for one question."
     )
 
 
@@ -84,18 +91,30 @@ def terminal_report(results: Json) -> str:
     return "\n\n".join(blocks)
 
 
+def _is_trained(results: Json) -> bool | None:
+    """Whether the model is a checkpoint. Version 1 shows that only if it ran one of a checkpoint's samplers."""
+    has_trained_row = any(SAMPLERS[name].reads != "base" for name in results["samplers"] if name in SAMPLERS)
+    return results.get("is_trained", has_trained_row or None)
+
+
 def html_report(results: Json) -> str:
-    differing = [item for item in results["items"] if len({reply["score"] for reply in item["replies"].values()}) > 1]
+    check_version(results.get("task_version"), TASK_VERSION, "This task's result")
     return render_page(
         "tasks/report.html",
         results=results,
         setting=_setting(results),
         legend=_legend(results),
+        is_trained=_is_trained(results),
+        kinds=SAMPLERS,
         accuracy_table=_accuracy_table(results),
         cost_table=_cost_table(results),
         tried_table=_tried_table(results),
         cost_plot=accuracy_against_cost(results),
         pass_plot=pass_at_k(results),
-        num_differing=len(differing),
-        shown=differing[:_MOST_SHOWN] or results["items"][:10],
+        entries=mark_sheet.entries(results),
+        totals_table=mark_sheet.totals_table(results),
+        incomplete=mark_sheet.incomplete(results),
+        mark=mark_sheet.mark,
+        grade=mark_sheet.grade,
+        read_as=mark_sheet.read_as,
     )

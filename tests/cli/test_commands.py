@@ -147,7 +147,7 @@ def test_evaluate_writes_a_table_json_and_a_page_that_keeps_text_as_text(lhts):
     assert own["gain"]["low"] < own["gain"]["high"]
     assert "&lt;script&gt;x" in page
     assert "<script" not in page
-    assert [source[:15] for source in re.findall(r'src="([^"]*)', page)] == ["data:image/png;"] * 4
+    assert [source[:15] for source in re.findall(r'src="([^"]*)', page)] == ["data:image/png;"] * 6
     assert "--overwrite" in lhts(command, fails=True)
     assert lhts("evaluate --results r.json --overwrite") == table
     Path("new.json").write_text(json.dumps({**results, "format_version": 2}))

@@ -1,11 +1,4 @@
-from itertools import combinations
-from pathlib import Path
-
-from lhts_hf.evaluation.plots import frontier, heat_map
-from lhts_hf.evaluation.results import load_results
 from lhts_hf.evaluation.verdict import verdict
-
-RESULTS = Path(__file__).parents[1] / "fixtures/v1/results.json"
 
 
 def model_with(*gains, name="model"):
@@ -34,17 +27,12 @@ def test_the_headline_tells_the_whole_result():
     assert "The gain at T = 0.5 is outside the trained range. The gain at T = 0.5 comes with more" in verdict(model)[0]
 
 
-def test_plots_show_the_particles_and_no_label_covers_another():
-    model = load_results(RESULTS)["models"][0]
-    target = model["temperatures"][0]
-    target["samplers"][2:] = [{**target["samplers"][1], "name": "myopic, 8 particles"}]  # on top of the model's point
-    model["temperatures"] = [target]
-    model["heat_map"] = [
-        c for c in model["heat_map"] if c["long_horizon_temperature"] == target["long_horizon_temperature"]
-    ]
-    figure = frontier(model)
-    assert "myopic, 8 particles" in [text.get_text() for text in figure.legends[0].get_texts()]
-    assert heat_map(model).axes[0].get_yticklabels()[-1].get_text() == "myopic,\n8 particles"
-    boxes = [text.get_window_extent() for axes in figure.axes for text in axes.texts]
-    assert len(boxes) > 4
-    assert not any(first.overlaps(second) for first, second in combinations(boxes, 2))
+def test_a_win_that_loops_is_named_even_beyond_the_reach_of_the_myopic_sweep():
+    model = model_with(4)
+    myopic, own = model["temperatures"][0]["samplers"]
+    myopic["repetition_4"] = {"value": 0.05, "low": 0.02, "high": 0.09}
+    own |= {"excess_repetition_4": None, "repetition_4": {"value": 0.1, "low": 0.08, "high": 0.12}}
+    assert "repetition" not in verdict(model)[0]
+    own["repetition_4"] = {"value": 0.25, "low": 0.14, "high": 0.36}
+    assert "comes with more repetition" in verdict(model)[0]
+    assert "but with a rep-4 of 0.250 ± 0.110 against 0.050 ± 0.040" in verdict(model)[1]

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ...evaluation.intervals import Estimate, grouped_jackknife, jackknife, mean
-from ...evaluation.plots import as_png
+from ...evaluation.pages import as_png
 from ...files import Json
 from ...inference.journal import Journal
 from .elbo import ElboCache, Images, bits_per_dim, image_key
