@@ -8,7 +8,6 @@ _EXTRAS = {
     **dict.fromkeys(("lm_eval", "rouge_score"), "harness"),
     **dict.fromkeys(("gguf", "llama_cpp"), "gguf"),
     **dict.fromkeys(("fastapi", "prometheus_client", "starlette", "pydantic", "pydantic_core", "uvicorn"), "serve"),
-    "gradio": "playground",
     "mauve": "mauve",
 }
 

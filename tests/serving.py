@@ -27,10 +27,10 @@ def wait_until(condition):
 
 
 @contextmanager
-def hosting(app, api_key=None):
+def hosting(app, api_key=None, port=0, on_shutdown=lambda: None):
     """The app's URL."""
-    with listen("127.0.0.1", 0) as listener:
-        server = web_server(app, listener, api_key)
+    with listen("127.0.0.1", port) as listener:
+        server = web_server(app, listener, api_key, on_shutdown)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:

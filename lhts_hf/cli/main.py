@@ -15,7 +15,7 @@ _COMMANDS = {
     "generate": "sample at long horizon and myopic temperatures",
     "evaluate": "measure how close models come to the target, beside myopic temperature",
     "harness": "run lm-evaluation-harness with a long horizon temperature and particles",
-    "playground": "compare replies with ordinary temperature's, in a browser",
+    "playground": "compare two samplers' replies in a browser",
     "serve": "serve a model through the OpenAI API",
     "export": "write a standalone checkpoint, or one temperature as a stock model",
     "publish": "check a folder, and upload its model to the Hub",

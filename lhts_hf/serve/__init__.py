@@ -1,1 +1,1 @@
-"""The OpenAI server and the playground, which share one scheduler."""
+"""The OpenAI server and the playground."""

@@ -22,8 +22,7 @@ def refusal(command, capsys):
     ("command", "library", "module", "extra"),
     [
         ("serve", "fastapi", "serve.api", "serve"),
-        ("playground", "gradio", "serve.playground", "playground"),
-        ("playground", "fastapi", "serve.playground", "playground"),
+        ("playground", "fastapi", "serve.playground.app", "playground"),
         ("harness --tasks x", "lm_eval.api.registry", "harness", "harness"),
         ("evaluate boolq", "lm_eval", "benchmarks.helm", "harness"),
         ("evaluate mauve", "mauve", "benchmarks.mauve_score", "mauve"),

@@ -1,91 +1,377 @@
-import asyncio
-import json
-import time
+"""The playground: its replies against `LLM`'s, and its page in a browser, where a gate makes the races certain."""
 
-import browser
-import gradio as gr
+import json
+import logging
+import re
+from contextlib import contextmanager
+from dataclasses import replace
+
 import pytest
 import tiny
+import tiny_gguf
 import torch
+from fastapi.testclient import TestClient
 from selenium.webdriver import Keys
+from server_stand_in import StandIn, listening
 from serving import Gate, hosting, wait_until
 
-from lhts_hf import LHTSForCausalLM
-from lhts_hf.serve.playground import Playground
-from lhts_hf.serve.scheduler import Limits, Scheduler
-from lhts_hf.serve.settings import Settings
+from lhts_hf import LLM, SamplingParams
+from lhts_hf.lm.sampling_params import SAMPLERS
+from lhts_hf.serve.playground.app import MAX_FORM_BYTES, Playground, first_settings
 
 MARKUP = "<img src=x onerror=window.ran=1>**a**"
+NUMBERS = {"long_horizon_temperature": "0.6", "temperature": "1", "num_particles": "3", "max_new_tokens": "6"}
+REPLIES = ".label, .made-by, .notes, .reply, .status, li"
 
 
-def compared(model, *inputs):
-    async def last(playground):
-        return [shown async for shown in playground.compare(*inputs)][-1]
-
-    with Scheduler(model, tiny.tokenizer(), Limits()) as scheduler:
-        return asyncio.run(last(Playground(scheduler, "tiny", Settings(8))))
+@pytest.fixture(scope="module")
+def trained():
+    return LLM(tiny.learned(), tokenizer=tiny.tokenizer())
 
 
-def test_the_left_side_is_the_base_model_and_both_are_scored_by_it():
-    model = tiny.learned()
-    base = tiny.base()
-    ids = torch.tensor([[tiny.START, *tiny.tokenizer()("abc").input_ids]])
-    _, *shown = compared(model, "abc", [], False, 0.3, 0, 0, 6, "")
-    greedy = {"do_sample": False, "max_new_tokens": 6, "pad_token_id": 0, "attention_mask": torch.ones_like(ids)}
-    outputs = [base.generate(ids, **greedy), model.generate(ids, long_horizon_temperature=0.3, **greedy)]
-    assert not torch.equal(*outputs)
-    for output, text, figures in zip(outputs, shown[::2], shown[1::2], strict=True):
-        assert text == tiny.tokenizer().decode(output[0, 4:], skip_special_tokens=True)
-        log_p = base(output).logits[0, 3:-1].log_softmax(-1).gather(1, output[0, 4:, None]).sum()
-        assert figures.startswith(f"log p {log_p:.1f} ")
+def compare(llm, sampler="particles", numbers=None, flags=None, **form):
+    side = {"sampler": sampler, "numbers": NUMBERS | (numbers or {})}
+    form = {"prompt": "abc", "history": None, "sides": [side], "seed": "1", **form}
+    response = TestClient(Playground(llm, SamplingParams(**flags or {})).app()).post("/compare", json=form)
+    return [json.loads(line) for line in response.text.splitlines()]
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_every_sampler_gives_the_reply_and_the_pool_of_llm(trained, sampler):
+    T = 0.6 if SAMPLERS[sampler].long_horizon else None
+    params = SamplingParams(sampler=sampler, long_horizon_temperature=T, num_particles=3, max_new_tokens=6, seed=1)
+    (reply,) = trained.chat("abc", params)
+    first, *steps, last = compare(trained, sampler, history=[])
+    assert first["label"] == trained.resolve(params).label
+    assert ("the base model of" in first["settings"]) == (SAMPLERS[sampler].reads == "base")
+    assert last["text"] == reply.text
+    assert last["figures"].startswith(f"log p {reply.log_p:.1f} ")
+    assert [(own["text"], own["weight"]) for own in last["pool"]] == [(own.text, own.weight) for own in reply.pool]
+    assert [own["text"] for own in last["pool"] if own["chosen"]] == [reply.text]
+    for length, step in enumerate(steps[1 : len(reply.tokens)], 1):  # the reply was a draft at every step
+        assert sum(draft["weight"] for draft in step["drafts"]) == pytest.approx(1)
+        assert reply.text[:length] in [draft["text"] for draft in step["drafts"]]
+
+
+@pytest.mark.filterwarnings("ignore:The server lists only")
+def test_a_gguf_file_and_a_url_have_the_samplers_that_need_no_training(tmp_path):
+    tiny_gguf.write(tmp_path / "tiny.gguf")
+    params = SamplingParams(long_horizon_temperature=0.6, num_particles=3, max_new_tokens=6, seed=1)
+    with listening(StandIn(tiny.base(), tiny.tokenizer(), max_logprobs=5)) as server:
+        for llm in (LLM(tmp_path / "tiny.gguf"), LLM(server.url, tokenizer=tiny.tokenizer())):
+            assert compare(llm)[-1]["text"] == llm.generate("abc", params)[0].text
+            assert "needs a trained" in compare(llm, "model")[0]["error"]
+            page = TestClient(Playground(llm, params).app()).get("/").text
+            assert page.count("(needs a checkpoint)") == 2 * sum(own.reads != "base" for own in SAMPLERS.values())
+        assert "lists only 5 tokens" in compare(llm, "myopic")[-1]["notes"][0]
+
+
+def test_drafts_have_the_weights_of_the_target():
+    base = tiny.base(eos_token_id=None)
+    tokenizer = tiny.tokenizer(letters=[chr(code) for code in range(0x3B1, 0x3B1 + 53)])
+    tokenizer.eos_token = None
+    llm = LLM(base, tokenizer=tokenizer)
+    log_p = base(torch.tensor([llm.tokenize({"prompt": "."}).tokens])).logits[0, -1].log_softmax(-1).detach()
+    drafts = compare(llm, "search", prompt=".")[2]["drafts"]
+    assert len(drafts) == 3
+    assert [draft["weight"] for draft in drafts] == pytest.approx((log_p.topk(3).values / 0.6).softmax(0), abs=1e-4)
 
 
 @pytest.mark.parametrize(
-    ("text", "temperature", "seed", "message"),
-    [("a" * 60, 1, "", "Shorten"), ("a", 0, "", "greedy"), ("a", 1, "x", "seed")],
+    ("form", "message"),
+    [
+        ({"prompt": "a" * 60}, "Shorten the prompt, or start again"),
+        ({"prompt": "a" * MAX_FORM_BYTES}, "Shorten them"),
+        ({"prompt": " ", "history": []}, "“Prompt” is empty"),
+        ({"seed": "-1"}, "“Seed” must be"),
+        ({"sampler": "best"}, "no such sampler"),
+        ({"sides": None}, "could not be read"),
+        ({"numbers": {"num_particles": "1000000000"}}, "“Drafts, K” must be a whole number from 1 to 64"),
+        ({"numbers": {"num_particles": "2.5"}}, "“Drafts, K” must be a whole number"),
+        ({"numbers": {"long_horizon_temperature": "nan"}}, "“Long horizon temperature, T” must be"),
+        ({"numbers": {"temperature": "1e-9"}}, "“Myopic temperature” must"),
+        ({"numbers": {"max_new_tokens": ""}}, "“Most tokens” must be"),
+    ],
 )
-def test_a_refusal_is_shown(text, temperature, seed, message):
-    with pytest.raises(gr.Error, match=message):
-        compared(tiny.learned(), text, [], True, 0.5, temperature, 2, 6, seed)
+def test_a_refusal_is_in_the_pages_words(trained, form, message):
+    (refusal,) = compare(trained, **form)
+    assert message in refusal["error"]
+    assert not re.search("[`_]", refusal["error"])
 
 
-@pytest.mark.skipif(not (browser.CHROMIUM and browser.DRIVER), reason="needs chromium and chromedriver")
-def test_the_page_in_a_browser():
-    tokenizer = tiny.tokenizer(letters=[f"{MARKUP}{index}" for index in range(53)])  # so that the model writes markup
-    model = LHTSForCausalLM.from_base(tiny.base(max_position_embeddings=2048, eos_token_id=None))
-    with (
-        Scheduler(model, tokenizer, Limits()) as scheduler,
-        hosting(Playground(scheduler, MARKUP, Settings(6, 0.5, num_particles=2)).app()) as url,
-        browser.opened(url) as page,
-    ):
-        page.write("prompt", MARKUP)
-        page.write("seed", "1")
-        with Gate(model) as gate:
-            gate.tickets.release(4)
-            page.click("compare")
-            wait_until(lambda: page.read("ordinary"))
-            assert page.read("ordinary-figures") == ""  # the reply is still being written
-        wait_until(lambda: page.read("lhts-figures"))
-        reply = page.read("lhts")
-        assert MARKUP in reply and "6 tokens" in page.read("ordinary-figures")
-        page.click("lhts-keep")
-        assert wait_until(lambda: page.read("history")) == f"User: {MARKUP}\nAssistant: {reply}"
-        assert page.driver.execute_script("return [window.ran, document.querySelector('img[src=x]')]") == [None, None]
+@pytest.mark.parametrize(
+    ("sampler", "numbers", "note"),
+    [
+        ("model", {"long_horizon_temperature": "3"}, "outside the trained range, 0.1 to 2"),
+        ("particles", {"temperature": "1.5"}, "weights undo “Myopic temperature”"),
+        ("greedy", {"max_new_tokens": "100"}, "room for only 44 more tokens"),
+    ],
+)
+def test_a_reply_carries_its_warnings(trained, sampler, numbers, note):
+    (said,) = compare(trained, sampler, numbers)[0]["notes"]
+    assert note in said
+    assert not re.search("[`_]", said)
 
-        events = [json.loads(entry["message"])["message"] for entry in page.driver.get_log("performance")]
-        asked = [
-            event["params"]["request"]["url"] for event in events if event["method"] == "Network.requestWillBeSent"
-        ]
-        assert asked and [name for name in asked if name.startswith("http") and not name.startswith(url)] == []
 
-        page.find("input[aria-label='number input for Most tokens']").send_keys(Keys.CONTROL, "a", Keys.NULL, "300\t")
-        for leave in (lambda: page.click("stop"), lambda: page.driver.get("about:blank")):
-            with Gate(model) as gate:
-                page.click("compare")
-                (job,) = wait_until(lambda: scheduler._running)
-                leave()
-                while not job.cancelled:  # Gradio looks for its reader between two pieces of text
-                    gate.tickets.release()
-                    time.sleep(0.1)
-            wait_until(lambda: not scheduler._running)
-            assert len(gate.rows) < job.settings.max_new_tokens == 300
+def test_settings_with_no_control_act_and_are_named(trained):
+    flags = {"top_k": 5, "stop": ["\n"], "json_schema": {"enum": [7, 70]}}
+    first, *_, last = compare(trained, flags=flags)
+    assert all(part in first["settings"] for part in ("top k 5", r'stop ["\n"]', "json schema"))
+    assert {own["text"] for own in last["pool"]} <= {"7", "70"}
+
+
+def test_a_failed_reply_says_why():
+    base = tiny.base()
+    llm = LLM(base, tokenizer=tiny.tokenizer())
+    assert compare(llm, "myopic")[-1]["state"] == "done"
+    base.transformer.ln_f.weight.data.fill_(torch.nan)
+    assert "not finite" in compare(llm, "myopic")[-1]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("is_trained", "flags", "left", "right"),
+    [
+        (False, {}, "myopic temperature 0.5", "4 particles at T = 0.5"),
+        (
+            False,
+            {"long_horizon_temperature": 0.8, "temperature": 1.5},
+            "myopic temperature 1.2",
+            "4 particles at T = 0.8",
+        ),
+        (False, {"num_particles": 0}, "myopic temperature 0.5", "myopic temperature 0.5"),
+        (False, {"temperature": 0}, "greedy", "search of 4 at T = 0.5"),
+        (
+            False,
+            {"sampler": "vote", "temperature": 0.6, "num_particles": 2},
+            "myopic temperature 0.3",
+            "vote of 2 at 0.6",
+        ),
+        (True, {}, "myopic temperature 0.1", "trained model at T = 0.1"),
+        (True, {"sampler": "particles"}, "myopic temperature 0.25", "4 particles at T = 0.25"),
+    ],
+)
+def test_the_flags_set_where_the_controls_start(trained, is_trained, flags, left, right):
+    llm = trained if is_trained else LLM(tiny.base(), tokenizer=tiny.tokenizer())
+    labels = [
+        compare(llm, side.pop("sampler"), {name: str(value) for name, value in side.items()})[0]["label"]
+        for side in first_settings(llm, SamplingParams(**flags)).values()
+    ]
+    assert labels == [left, right]
+
+
+class Hosted:
+    """A playground on 127.0.0.1, with a model that never ends a reply, and the prompts that it was given."""
+
+    def __init__(self, tokenizer, **defaults):
+        tokenizer.eos_token = None
+        self.llm = LLM(tiny.base(max_position_embeddings=2048, eos_token_id=None), tokenizer=tokenizer)
+        self.llm.backend.end_token_ids = []
+        self.defaults = SamplingParams(max_new_tokens=6, **defaults)
+        self.port = 0
+        self.rows = []
+        tokenize = self.llm.tokenize
+        self.llm.tokenize = lambda row, *where: self.rows.append(row) or tokenize(row, *where)
+
+    @contextmanager
+    def running(self):
+        self.playground = Playground(self.llm, self.defaults)
+        with hosting(self.playground.app(), port=self.port, on_shutdown=self.playground.close) as url:
+            self.port = int(url.rpartition(":")[2])
+            yield url
+
+    def gate(self, steps=0):
+        gate = Gate(self.llm.backend.model)
+        for _ in range(steps):
+            gate.tickets.release()
+        return gate
+
+    def wait_for_readers(self, count):
+        wait_until(lambda: len(self.playground._readers) == count)
+
+    def wait_until_idle(self):
+        self.playground._worker.submit(lambda: None).result()
+
+
+@pytest.fixture(scope="module")
+def hosted():
+    hosted = Hosted(tiny.tokenizer(letters=[f"{MARKUP}{index}" for index in range(53)]))  # so it writes markup
+    hosted.llm.backend.name = MARKUP
+    with hosted.running() as hosted.url:
+        ask_once = compare(hosted.llm)  # the model is probed at its first use, which a gate would hold up
+        assert ask_once[-1]["state"] == "done"
+        yield hosted
+
+
+@pytest.fixture
+def opened(page, hosted):
+    page.open(hosted.url).fill({"#prompt": "first", "#seed": "1"})
+    return page
+
+
+def answer(page):
+    """Press Compare, and return both replies once they have ended."""
+    page.click("#compare")
+    page.wait_for("#lhts .status", "log p")
+    return page.texts(".reply")
+
+
+def test_replies_name_what_made_them_and_text_stays_text(opened, hosted):
+    opened.fill({"#prompt": MARKUP, "#ordinary-temperature": "1.2", "#lhts-long_horizon_temperature": "0.8"})
+    opened.fill({"#lhts-temperature": "1.5"})
+    _, text = answer(opened)
+    opened.fill({"#ordinary-temperature": "0.3", "#lhts-sampler": "beam"})
+    assert opened.texts(".label") == ["myopic temperature 1.2", "4 particles at T = 0.8"]
+    assert re.fullmatch(f"{re.escape(MARKUP)} · myopic temperature 1.5 · .* seed 1", opened.text("#lhts .made-by"))
+    assert "weights undo" in opened.text("#lhts .notes")
+    assert opened.texts("#lhts .number label") == ["Drafts, K"]
+
+    params = replace(hosted.defaults, long_horizon_temperature=0.8, temperature=1.5, num_particles=4, seed=1)
+    with pytest.warns(match="undo"):
+        (reply,) = hosted.llm.chat(MARKUP, params)
+    assert MARKUP in text == reply.text
+    assert opened.texts("#lhts .pool .weight") == [
+        f"{own.weight:.0%}".replace("0%", "<1%", own.weight < 0.005) for own in reply.pool
+    ]
+    opened.click("#lhts .drafts summary")
+    assert len(reply.pool) > 1 < len(opened.texts("#lhts .drafts li"))
+    opened.find("#lhts-step").send_keys(Keys.HOME)
+    assert opened.text("#lhts .drafts summary").endswith("after token 1")
+    assert max(draft.count(MARKUP) for draft in opened.texts("#lhts .drafts li")) == 1
+    assert opened.run("return [window.ran, document.querySelector('img')]") == [None, None]
+    opened.click("#lhts-keep")
+    assert opened.texts("#history .text") == [MARKUP, text]
+    assert opened.run("return [window.ran, document.querySelector('img')]") == [None, None]
+    fetched = opened.run("return performance.getEntriesByType('resource').map((entry) => entry.name)")
+    assert sorted(fetched) == [f"{hosted.url}/compare", f"{hosted.url}/page.js"]
+
+
+@pytest.mark.parametrize("button", ["#stop", "#clear", "#ordinary-keep", None])
+def test_leaving_a_run_ends_it_and_nothing_of_it_returns(opened, hosted, button):
+    answer(opened)
+    opened.click("#lhts-keep")
+    opened.fill({"#prompt": "second"})
+    with hosted.gate(steps=6 + 2) as gate:
+        opened.click("#compare")
+        opened.wait_for("#lhts .drafts", "token 2")
+        left, right = opened.texts(".reply")
+        assert not opened.find("#lhts-keep").is_enabled()
+        opened.click(button) if button else opened.open(hosted.url)
+        hosted.wait_for_readers(0)
+        gate.open()
+        hosted.wait_until_idle()
+    assert len(gate.rows) == 6 + 3  # no step after the one that was under way
+    if button == "#stop":
+        assert (opened.texts(".reply"), opened.text("#lhts .status")) == ([left, right], "Stopped.")
+    else:
+        assert opened.text(REPLIES) == ""
+        assert not opened.find("#ordinary-keep").is_enabled()
+    shown = opened.texts("#history .text")
+    assert len(shown) == {"#stop": 2, "#ordinary-keep": 4}.get(button, 0)
+    opened.fill({"#prompt": "third"})
+    answer(opened)
+    assert [turn["content"] for turn in hosted.rows[-1]["messages"]] == [*shown, "third"]
+
+
+def test_a_second_run_or_a_refusal_clears_the_old_replies_at_once(opened, hosted):
+    with hosted.gate(steps=2):
+        opened.click("#compare")
+        opened.wait_for("#ordinary .reply", MARKUP)
+        opened.fill({"#prompt": "second", "#ordinary-sampler": "greedy"})
+        opened.click("#compare")
+        assert opened.text(".reply") == ""
+        opened.wait_for("#ordinary .status", "Waiting for its turn")
+        hosted.wait_for_readers(1)
+    opened.wait_for("#lhts .status", "log p")
+    assert (
+        opened.text("#ordinary .reply") == hosted.llm.chat("second", replace(hosted.defaults, sampler="greedy"))[0].text
+    )
+    opened.fill({"#seed": "x"})
+    opened.click("#compare")
+    assert "“Seed” must be" in opened.wait_for("#error", "Seed")
+    assert opened.text(REPLIES) == ""
+
+
+def test_a_second_tab_waits_and_has_its_own_chat(opened, hosted):
+    expected = answer(opened)
+    with hosted.gate() as gate:
+        opened.click("#compare")
+        opened.wait_for("#ordinary .status", "Running")
+        with opened.other_tab(hosted.url):
+            opened.fill({"#prompt": "other"})
+            opened.click("#compare")
+            opened.wait_for("#ordinary .status", "Waiting for its turn")
+            gate.open()
+            opened.wait_for("#lhts .status", "log p")
+            opened.click("#lhts-keep")
+    opened.wait_for("#lhts .status", "log p")
+    assert (opened.texts(".reply"), opened.text("#history")) == (expected, "")
+
+
+def test_after_a_restart_what_is_shown_is_what_is_sent(page, caplog):
+    hosted = Hosted(tiny.tokenizer(letters=[chr(code) for code in range(0x3B1, 0x3B1 + 53)]))
+    with hosted.running() as url:
+        page.open(url).fill({"#prompt": "first", "#seed": "1"})
+        _, reply = answer(page)
+        page.click("#lhts-keep")
+        page.fill({"#prompt": "second"})
+        gate = hosted.gate(steps=2)
+        page.click("#compare")
+        wait_until(lambda: len(gate.rows) == 3)
+    with gate:
+        assert "was stopped" in page.wait_for("#error", "playground")
+    hosted.wait_until_idle()
+    assert [record for record in caplog.records if record.levelno >= logging.WARNING] == []
+    page.click("#compare")
+    page.wait_for("#error", "does not answer")
+    with hosted.running():
+        answer(page)
+        assert page.texts("#history .text") == ["first", reply]
+        assert [turn["content"] for turn in hosted.rows[-1]["messages"]] == ["first", reply, "second"]
+        page.click("#chat")
+        answer(page)
+        assert (page.texts("#history .text"), hosted.rows[-1]) == ([], {"prompt": "second"})
+
+
+def test_go_on_appends_or_is_unavailable_and_typing_is_kept(opened):
+    left, _ = answer(opened)
+    opened.fill({"#prompt": "next"})
+    opened.click("#chat")
+    assert not opened.find("#ordinary-keep").is_enabled()
+    opened.click("#chat")
+    opened.click("#ordinary-keep")
+    assert (opened.texts("#history .text"), opened.text("#prompt")) == (["first", left], "next")
+
+    opened.click("#chat")
+    _, right = answer(opened)
+    opened.fill({"#prompt": "edited"})
+    assert (opened.find("#lhts-keep").is_enabled(), opened.text("#lhts-why")) == (
+        False,
+        "The prompt has changed since.",
+    )
+    opened.fill({"#prompt": "next"})
+    opened.click("#lhts-keep")
+    assert opened.text("#prompt") == "next" + right
+
+
+def test_an_empty_reply_cannot_join_the_chat(opened, hosted, monkeypatch):
+    monkeypatch.setattr(hosted.llm.backend, "end_token_ids", list(range(64)))
+    opened.fill({"#lhts-sampler": "greedy"})
+    assert answer(opened) == ["", ""]
+    assert (opened.find("#lhts-keep").is_enabled(), opened.text("#lhts-why")) == (False, "The reply is empty.")
+
+
+def test_the_page_is_readable_and_works_by_keyboard(opened):
+    for _ in range(3):
+        opened.find("#prompt").send_keys("a", Keys.SHIFT, Keys.ENTER, Keys.NULL, "b", Keys.ENTER)
+        opened.wait_for("#lhts .status", "log p")
+        opened.find("#lhts-keep").send_keys(Keys.ENTER)
+    assert opened.texts("#history .text")[-2] == "a\nb"
+    chat = "const {scrollTop, scrollHeight, clientHeight} = document.querySelector('#history');"
+    assert opened.run(f"{chat} return scrollTop > 0 && scrollTop + clientHeight >= scrollHeight - 1")
+
+    opened.fill({"#prompt": "last", "#lhts-temperature": "1.5"})
+    answer(opened)
+    opened.find("#lhts-sampler").send_keys(Keys.TAB, Keys.RIGHT)
+    assert opened.text("#lhts-long_horizon_temperature") == "0.55"
+    assert opened.run("return getComputedStyle(document.activeElement).outlineStyle") == "solid"
+    opened.check_looks()

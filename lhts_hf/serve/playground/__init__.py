@@ -1,0 +1,1 @@
+"""The playground: a page that shows two samplers' replies side by side. The chat lives in the browser alone."""

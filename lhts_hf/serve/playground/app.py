@@ -1,0 +1,187 @@
+"""The playground's routes: its page, its script, and a stream of events for each comparison."""
+
+import asyncio
+import json
+import logging
+import secrets
+from collections.abc import AsyncIterator, Generator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from importlib.resources import files
+from itertools import chain
+
+from fastapi import FastAPI, Request
+from fastapi.responses import HTMLResponse, JSONResponse, Response, StreamingResponse
+from pydantic import ValidationError
+from starlette.requests import ClientDisconnect
+
+from ...evaluation.pages import render_page
+from ...files import Json
+from ...inference.llm import LLM
+from ...lm.sampling_params import DEFAULT_PARTICLES, SAMPLERS, SamplingParams
+from .controls import CONTROLS, Form, controls_of, in_page_words, read_seed, read_side
+from .writing import Job, plan, write
+
+logger = logging.getLogger(__name__)
+
+MAX_FORM_BYTES = 2**20
+DEFAULT_TEMPERATURE = 0.5
+_CHAT_EXAMPLES = (
+    "Why is the sky blue? Answer in one sentence.",
+    "Tom has 3 boxes of 4 apples and eats 2 apples. How many are left?",
+    "Give me one tip for sleeping better.",
+)
+_TEXT_EXAMPLES = ("The capital of France is", "The most important thing about science is", "Once upon a time")
+_HEADERS = {"Cache-Control": "no-store", "X-Frame-Options": "DENY", "X-Accel-Buffering": "no"}
+
+
+def first_settings(llm: LLM, given: SamplingParams) -> dict[str, Json]:
+    """Where each side's controls start: `given` on the right, and its myopic counterpart on the left."""
+    trained = llm.backend.config.trained_temperatures if llm.backend.config else None
+    long_horizon = given.long_horizon_temperature or (trained[0] if trained else DEFAULT_TEMPERATURE)
+    size = given.num_particles
+    if size:
+        CONTROLS["num_particles"].read(str(size))
+    if size is None and not trained:
+        size = llm.backend.defaults.get("num_particles") or DEFAULT_PARTICLES
+    chosen = llm.resolve(replace(given, num_particles=size))
+    if given.sampler is not None and given.long_horizon_temperature is None and chosen.kind.long_horizon:
+        long_horizon = chosen.long_horizon_temperature or long_horizon
+    shared = {"long_horizon_temperature": long_horizon, "num_particles": chosen.num_particles or DEFAULT_PARTICLES}
+    myopic = round(long_horizon * given.temperature, 12)
+    own = given.temperature
+    if chosen.kind.long_horizon is None:  # as in `lhts generate`, T then acts as ordinary temperature
+        own = myopic if given.sampler is None or given.long_horizon_temperature else given.temperature
+    return {
+        "ordinary": {**shared, "sampler": "myopic" if myopic else "greedy", "temperature": myopic},
+        "lhts": {**shared, "sampler": chosen.sampler, "temperature": own},
+    }
+
+
+def _reason(error: Exception) -> str:
+    """Why a reply failed, for the page."""
+    if isinstance(error, ValueError | OSError | FloatingPointError):
+        return in_page_words(str(error))
+    logger.error("A reply failed.", exc_info=error)
+    return f"The reply failed with {type(error).__name__}. The playground's terminal has the details."
+
+
+async def _read(request: Request) -> Form:
+    data = bytearray()
+    async for part in request.stream():
+        if len(data) <= MAX_FORM_BYTES:  # a browser reads no answer before it has sent everything
+            data += part
+    if len(data) > MAX_FORM_BYTES:
+        raise ValueError(f"The prompt and the chat are over {MAX_FORM_BYTES:,} bytes. Shorten them, or start again.")
+    try:
+        return Form.model_validate_json(data)
+    except ValidationError:
+        raise ValueError("What the page sent could not be read. Load the page again.") from None
+
+
+class Playground:
+    """One model behind the page. Replies are written one after another, so that each is timed alone.
+
+    Args:
+        defaults: where the controls start, and the settings that have no control.
+    """
+
+    def __init__(self, llm: LLM, defaults: SamplingParams) -> None:
+        self.llm = llm
+        self.defaults = defaults
+        self.sides = first_settings(llm, defaults)
+        self._engine = llm.engine()
+        self._worker = ThreadPoolExecutor(1, "playground")
+        self._readers: set[asyncio.Queue[Json | None]] = set()  # one for each comparison that is still wanted
+        self._is_closed = False
+
+    def app(self) -> FastAPI:
+        app = FastAPI(openapi_url=None)
+        app.get("/")(self.page)
+        app.get("/page.js")(self.script)
+        app.post("/compare")(self.compare)
+        return app
+
+    def close(self) -> None:
+        """End every comparison with a message to its page. Call this from the event loop."""
+        self._is_closed = True
+        for queue in self._readers:
+            queue.put_nowait({"error": "The playground was stopped. Start it again, and press Compare."})
+            queue.put_nowait(None)
+
+    async def page(self) -> Response:
+        backend = self.llm.backend
+        can_chat = bool(self.llm.tokenizer.chat_template)
+        page = render_page(
+            "serve/playground/page.html",
+            name=backend.name,
+            is_trained=backend.is_trained,
+            can_chat=can_chat,
+            examples=_CHAT_EXAMPLES if can_chat else _TEXT_EXAMPLES,
+            samplers=SAMPLERS,
+            controls=CONTROLS,
+            controls_of=controls_of,
+            sides=self.sides,
+            defaults=self.defaults,
+        )
+        return HTMLResponse(page, headers=_HEADERS)
+
+    async def script(self) -> Response:
+        return Response((files(__package__) / "page.js").read_bytes(), headers=_HEADERS, media_type="text/javascript")
+
+    async def compare(self, request: Request) -> Response:
+        """Lines of JSON, each with news of one side, or status 400 and the reason."""
+        try:
+            jobs = await asyncio.to_thread(self._jobs, await _read(request))
+        except (ValueError, ClientDisconnect) as error:
+            return JSONResponse({"error": in_page_words(str(error))}, 400)
+        return StreamingResponse(self._lines(jobs), headers=_HEADERS, media_type="application/x-ndjson")
+
+    def _jobs(self, form: Form) -> list[Job]:
+        seed = read_seed(form.seed)
+        defaults = replace(self.defaults, seed=secrets.randbelow(10**6) if seed is None else seed)
+        if form.history is None:
+            prompt = self.llm.tokenize({"prompt": form.prompt})
+        elif not self.llm.tokenizer.chat_template:
+            raise ValueError("This model cannot chat. Switch “Chat” off.")
+        elif not form.prompt.strip():
+            raise ValueError("“Prompt” is empty. Type a message.")
+        else:
+            turns = [turn.model_dump() for turn in form.history]
+            prompt = self.llm.tokenize({"messages": [*turns, {"role": "user", "content": form.prompt}]})
+        return [plan(self.llm, prompt, read_side(side, defaults)) for side in form.sides]
+
+    def _events(self, jobs: list[Job]) -> Generator[Json, None, None]:
+        for side, job in enumerate(jobs):
+            try:
+                with closing(write(self.llm, self._engine, job)) as events:
+                    yield from ({"side": side, **event} for event in events)
+            except Exception as error:  # the other side may still have a reply
+                yield {"side": side, "state": "failed", "reason": _reason(error)}
+
+    async def _lines(self, jobs: list[Job]) -> AsyncIterator[str]:
+        loop = asyncio.get_running_loop()
+        queue: asyncio.Queue[Json | None] = asyncio.Queue()
+
+        def work() -> None:
+            with closing(self._events(jobs)) as events:
+                for event in chain(events, [None]):
+                    if queue not in self._readers:
+                        return
+                    loop.call_soon_threadsafe(queue.put_nowait, event)
+
+        for side, job in enumerate(jobs):
+            queue.put_nowait(
+                {"side": side, "state": "waiting", "model": self.llm.backend.name, **job.described(self.llm)}
+            )
+        self._readers.add(queue)
+        if self._is_closed:  # while this comparison was being read
+            self.close()
+        else:
+            self._worker.submit(work)
+        try:
+            while (event := await queue.get()) is not None:
+                yield json.dumps(event) + "\n"
+        finally:  # also when the page stops reading
+            self._readers.remove(queue)
