@@ -117,7 +117,7 @@ def test_settings_with_no_control_act_and_are_named(trained):
     flags = {"top_k": 5, "stop": ["\n"], "json_schema": {"enum": [7, 70]}}
     first, *_, last = compare(trained, flags=flags)
     assert all(part in first["settings"] for part in ("top k 5", r'stop ["\n"]', "json schema"))
-    assert {own["text"] for own in last["pool"]} <= {"7", "70"}
+    assert {json.loads(own["text"]) for own in last["pool"]} <= {7, 70}
 
 
 def test_a_failed_reply_says_why():
