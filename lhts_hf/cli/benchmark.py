@@ -54,6 +54,7 @@ def _measure(name: str, module: str, options: BenchmarkOptions, output: Path) ->
     from ..evaluation.results import new_results, save_results
     from ..inference.journal import Journal, digest
     from ..inference.torch_backend import best_device
+    from ..paper.benchmarks.asking import change_since_release
 
     benchmark = import_extra(f"paper.benchmarks.{module}")
     items = benchmark.load_items(options)
@@ -61,6 +62,8 @@ def _measure(name: str, module: str, options: BenchmarkOptions, output: Path) ->
     settings = recorded_settings(options)
     contents = {"items": digest(items), **llm.backend.identity()}
     journal = Journal(progress_path(output), {"benchmark": name, **settings, **contents})
+    if "neutral_repeats" not in journal.recorded and (change := change_since_release(llm, options)):
+        raise journal.refusal(f"is the progress of an older lhts_hf, which differs in {change}")
     with torch.autocast(best_device().type, torch.bfloat16, enabled=options.bf16):
         records = journal.map(partial(benchmark.measure, llm, options), items, options.batch_size, options.seed)
     results = {**new_results(settings), "benchmark": name, **benchmark.summarise(records, options), "items": records}

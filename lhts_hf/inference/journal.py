@@ -40,6 +40,7 @@ class Journal:
         self.path = path
         self.identity = json.loads(json.dumps(identity))
         self.batches: list[list[Any]] = []
+        self.recorded = self.identity  # what the run that made `batches` said of itself. An older release said less.
         self._size = 0  # the bytes of the file that are to stay, or 0 if it is to be written anew
         if path.exists() and (whole := path.read_bytes().rpartition(b"\n")[0]):  # a kill can leave half a line
             self._read(whole)
@@ -62,6 +63,7 @@ class Journal:
             logger.warning("The replies kept in %s differ in %s, so they are replaced.", self.path, ", ".join(changed))
             return
         self.batches = batches
+        self.recorded = earlier
         if earlier == self.identity and not has_finished:  # an older release may have recorded less
             self._size = len(data) + 1
 

@@ -31,8 +31,8 @@ from lhts_hf.inference.torch_backend import best_device
 RELEASE = Path(__file__).parents[2] / "model_cards/lhts-text8"
 START = 0
 LENGTH = 127
-SHARDS = 32
-SHARD_ROWS = 32768
+SHARDS = 64
+SHARD_ROWS = 16384
 SAMPLES = 4096
 CELL_SAMPLES = 256
 TEMPERATURES = (0.9, 1.0, 1.1)

@@ -8,7 +8,7 @@ from ...inference.llm import LLM
 from ...inference.replies import Prompt
 from ...lm.model_prefix import check_context
 from ...lm.sampling_params import SamplingParams
-from .options import BenchmarkOptions
+from .options import BenchmarkOptions, HelmOptions
 
 
 def sampling_params(options: BenchmarkOptions, **settings: Any) -> SamplingParams:
@@ -32,3 +32,12 @@ def fitted_prompt(llm: LLM, row: Row, new_tokens: int) -> Prompt:
     warnings.warn("Some prompts lost their beginning to fit the model's context.", stacklevel=1)
     start = [token for token in prompt.tokens[:1] if token in (llm.backend.start_token_id, llm.tokenizer.bos_token_id)]
     return prompt._replace(tokens=start + prompt.tokens[len(start) + new_tokens - limit :])
+
+
+def change_since_release(llm: LLM, options: BenchmarkOptions) -> str | None:
+    """What would make replies differ from those of a release whose benchmarks had no `neutral_repeats`, if anything."""
+    if options.neutral_repeats or getattr(options, "chat", False):
+        return "neutral_repeats" if options.neutral_repeats else "chat"
+    if llm.backend.start_token_id is None and llm.tokenizer.encode(""):
+        return "the start token of its prompts"
+    return "whether a leading line break ends an answer" if isinstance(options, HelmOptions) else None

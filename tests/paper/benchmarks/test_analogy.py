@@ -161,3 +161,19 @@ def test_an_interrupted_run_goes_on_to_the_same_result(tmp_path, bank, monkeypat
     capsys.readouterr()
     main(["evaluate", "--results", "whole.json", "--overwrite"])
     assert capsys.readouterr().out == table
+
+
+@pytest.mark.parametrize(("flags", "change"), [("", None), ("--num_particles 2", "neutral_repeats")])
+def test_progress_of_a_release_resumes_unless_its_replies_differ(tmp_path, bank, base_folder, capsys, flags, change):
+    record = {"variant": "distinct", "block": 0, "accuracy": [0.75], "valid": [1], "input": "", "expected": ""}
+    header = {"format_version": 1, "identity": {"benchmark": "analogy", "seed": 0}}
+    (tmp_path / "r.progress.jsonl").write_text(f"{json.dumps(header)}\n{json.dumps([record, record])}\n")
+    command = ["evaluate", "analogy", "--model", base_folder, "--bank", str(tmp_path / "bank.txt"), *flags.split()]
+    command += ["--limit", "2", "--temperature", "1", "--joint_choice", "false", "--output", str(tmp_path / "r.json")]
+    if change:
+        with pytest.raises(SystemExit):
+            main(command)
+        assert f"older lhts_hf, which differs in {change}" in capsys.readouterr().err
+    else:
+        main(command)
+        assert json.loads((tmp_path / "r.json").read_text())["accuracy"]["distinct"] == 0.75
