@@ -15,7 +15,7 @@ _PLAIN = re.compile(
 )
 _UNIT = re.compile(r"(?<=\d)[ /]?[cdfghlmpstA-Z]$")
 _UNCLEAR = re.compile(r"-?\d+(?:[-:,./]\d+)+")  # unless it is plain: a time, a range, a date, a list, a decimal comma
-_NEW_CLAUSE = re.compile(r"[,;:.!?] |\b(?:so|and|or|but|which|then|is|are|leav\w+|giv\w+|mak\w+|mean\w+)\b")
+_ASIDE = re.compile(r"(?: [a-z]+){0,6}? (?:in|for|after|per|out of|over|within)(?: the)?(?: last| first)? ")
 _SCALES = {"hundred": 2, "thousand": 3, "k": 3, "million": 6, "billion": 9, "trillion": 12}
 _MOST_PLACES = 40
 
@@ -91,9 +91,10 @@ def _last(text: str) -> str | None:
     start = text.rfind("\n", 0, found[-1].start()) + 1
     line = re.sub(r"\((?=[^()]*[A-Za-z]{2})[^()]*\)", "", text[start:].partition("\n")[0])
     found = _formulas(line) or found
-    results = [match for match in found if match.string.endswith(("=", "= "), 0, match.start())]
-    if results and not _NEW_CLAUSE.search(found[-1].string, results[-1].end(), found[-1].start()):
-        return results[-1][0]
+    if len(found) > 2 and re.fullmatch(" ?= ?", found[-1].string[found[-3].end() : found[-2].start()]):
+        between = found[-1].string[found[-2].end() : found[-1].start()]
+        if _ASIDE.fullmatch(between) and not re.search(r"\b(?:so|and|result\w*)\b", between):
+            return found[-2][0]
     return found[-1][0]
 
 

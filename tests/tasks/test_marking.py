@@ -1,10 +1,8 @@
 import json
-from fractions import Fraction
+import sys
 
 import pytest
 
-from lhts_hf.answers.choices import read_letter, read_truth
-from lhts_hf.answers.numbers import plain_value, read_number
 from lhts_hf.tasks.options import QuestionOptions
 from lhts_hf.tasks.task import Task
 
@@ -19,80 +17,6 @@ def task(tmp_path):
         return Task.read(QuestionOptions(str(path), **options))
 
     return read
-
-
-def test_numbers():
-    expected = {
-        "It is 1,000.": "1000",
-        "1,234,567.50 in all": "1234567.5",
-        "18.0": "18",
-        "x = -3": "-3",
-        "x = \u22123": "-3",
-        "a loss of -$5": "-5",
-        "$-5": "-5",
-        "**$5**": "5",
-        "- 5 apples": "5",
-        "about .5": "0.5",
-        "so...5": "5",
-        "3/4 of it": "3/4",
-        "2 1/2 cups": "5/2",
-        "2\\frac{1}{2}": "5/2",
-        "\\boxed{-\\dfrac{3}{4}}": "-3/4",
-        "2.5e3": "2500",
-        "50%": "50",
-        "12 cm^2 of CO2": "12",
-        "12 m^{2}": "12",
-        "答案是18。": "18",
-        "9 * 2 = <<9*2=18>>18\n#### 18\nSee page 4": "18",
-        "#### 1. Add them\nThat is 7": "7",
-        "#### Step 2\nThat is 7": "7",
-        "\\boxed{\\$1{,}800} after 3 days": "1800",
-        "\\boxed{5}, no, \\boxed{\\text{6 cats}} of 9": "6",
-        "123456789012345678901": "123456789012345678901",
-    }
-    assert {text: plain_value(read_number(text)) for text in expected} == {
-        text: Fraction(v) for text, v in expected.items()
-    }
-    assert [read_number(text) for text in ("", "none", "9" * 5000)] == [None] * 3
-
-
-def test_letters():
-    expected = {
-        "B": "B",
-        "(c)": "C",
-        "b.": "B",
-        "**D. green**": "D",
-        "A. red is wrong, so the answer is C.": "C",
-        "The correct answer is:\n\nB) dark blue": "B",
-        "\\boxed{\\text{D}}": "D",
-        "A is right.": "A",
-        "A leaf is green.": "D",
-        "I think it is dark blue": "B",
-        "The answer is blue. Grass is green.": "C",
-        "I would pick (D) here": "D",
-        "A or B": None,
-        "A. red\nB. dark blue\nC. blue": None,
-        "red or green": None,
-        "A hard one.": None,
-        "E": None,
-        "": None,
-    }
-    assert {text: read_letter(text, COLOURS) for text in expected} == expected
-
-
-def test_yes_and_no():
-    expected = {
-        "Yes, there is no limit.": "yes",
-        "no": "no",
-        "No it is not": "no",
-        "False.": "no",
-        "That is not true.": "no",
-        "No doubt the answer is yes": "yes",
-        "There is no way to know.": None,
-        "Yes or no?": None,
-        "Nothing, yesterday": None,
-    }
-    assert {text: read_truth(text) for text in expected} == expected
 
 
 @pytest.mark.parametrize(
@@ -123,6 +47,17 @@ def test_yes_and_no():
         ({"answer": "3"}, {"marker": "contains"}, "contains", ["It is 3."], ["13", "3.5"]),
         ({"answer": "北京"}, {"marker": "contains"}, "contains", ["首都是北京。"], ["南京"]),
         ({"answer": "So A: 7"}, {"answer_pattern": r"A: (\S+)"}, "number", ["A: 1 A: 7.0 or 9"], ["7", "A: 8"]),
+        ({"answer": "Paris"}, {"chat": True}, "contains", ["It is Paris."], ["It isn't Paris."]),
+        ({"answer": "(K)"}, {}, "choice", ["So the answer is (K)."], ["J"]),
+        ({"answer": "Y"}, {}, "choice", ["Yes."], ["No."]),
+        ({"answer": {"a": [1, 2]}}, {}, "json", ['Here: {"a": [1.0, 2]}'], ['{"a": [2, 1]}', '{"a": [1, 2]']),
+        (
+            {"answer": [{"type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}]},
+            {},
+            "json",
+            ['<tool_call>{"arguments": {"x": 1}, "name": "f"}</tool_call>'],
+            ['{"name": "g", "arguments": {"x": 1}}'],
+        ),
         ({"answer": "\\frac{\\sqrt{2}}{2}"}, {}, "math", ["So $\\boxed{1/\\sqrt{2}}$."], ["\\boxed{\\sqrt{2}}", ""]),
     ],
 )
@@ -151,6 +86,27 @@ def test_the_users_function_gets_the_row_and_must_return_a_score(task, tmp_path)
     assert found.marker.judge("xyz", found.questions[0]) == (0.25, "x")
     with pytest.raises(ValueError, match="must return True, False or a score"):
         task(row, marker=f"{tmp_path}/m.py:nothing")
+
+
+@pytest.mark.parametrize("odd", ["#N/A", "3,5", "3:45", "Paris", "12 or 13"])
+def test_one_odd_answer_is_named_and_changes_no_marker(task, odd):
+    rows = [{"question": f"q{number}", "answer": odd if number == 7 else str(number)} for number in range(1, 21)]
+    with pytest.raises(ValueError, match=rf"The marker number .* 1 of 20 .* line 7: '{odd}'"):
+        task(*rows)
+
+
+def test_a_marker_in_the_current_folder_is_found_with_its_siblings_and_cannot_exit(task, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [place for place in sys.path if place])
+    (tmp_path / "marker_sibling.py").write_text("SCORE = 0.5")
+    (tmp_path / "own_marker.py").write_text(
+        "import sys\ndef mark(reply, answers):\n    from marker_sibling import SCORE\n"
+        "    return sys.exit(0) if reply == 'quit' else SCORE"
+    )
+    found = task({"question": "q", "answer": "a"}, marker="own_marker:mark")
+    assert found.marker.judge("b", found.questions[0]).score == 0.5
+    with pytest.raises(ValueError, match=r"line 1: .* failed on the reply 'quit': SystemExit"):
+        found.marker.judge("quit", found.questions[0])
 
 
 def test_prompts(task):

@@ -1,0 +1,114 @@
+"""`evaluate_task`, and that a task's replies are those of `LLM`, of its verdict's command and of its Python."""
+
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+
+from lhts_hf import LLM, SamplingParams, evaluate_task
+from lhts_hf.cli.main import main
+from lhts_hf.inference.engine import Engine
+from lhts_hf.lm.sampling_params import SAMPLERS
+
+TEXTS = ["c", "ab", "ab", "De f"]
+ROWS = [{"question": text, "answer": "a"} for text in TEXTS]
+
+
+def first_letter(reply, answers):
+    return reply[:1].islower(), reply[:1].isalpha() and reply[:1].islower()
+
+
+def texts(result, sampler):
+    return [item["replies"][sampler]["text"] for item in result.items]
+
+
+@pytest.fixture(scope="module")
+def llm():
+    return LLM(tiny.learned(), tokenizer=tiny.tokenizer())
+
+
+@pytest.fixture(scope="module")
+def result(llm):
+    options = {"num_particles": [2, 3], "myopic_temperature": 1.5, "max_new_tokens": 5, "seed": 3, "batch_size": 9}
+    return evaluate_task(llm, ROWS, chat=True, system_prompt="s", stop="Q", marker=first_letter, **options)
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_a_task_gets_the_replies_that_llm_gives(llm, result, sampler):
+    replies = llm.chat(TEXTS, result.params[sampler], system_prompt="s")
+    assert texts(result, sampler) == [reply.text for reply in replies]
+    if sampler != "myopic":
+        assert result.data["figures"]["rows"][sampler]["value"] == pytest.approx(np.mean([r.rows for r in replies]))
+
+
+def test_the_marks_add_up_to_the_table(result):
+    assert list(result.accuracy) == list(SAMPLERS)
+    for name, accuracy in result.accuracy.items():
+        replies = [item["replies"][name] for item in result.items]
+        chosen = [[member["score"] for member in reply["pool"] if member["chosen"]] for reply in replies]
+        assert [reply["score"] for reply in replies] == pytest.approx(list(map(np.mean, chosen)))
+        assert accuracy["value"] == pytest.approx(np.mean(chosen))
+        assert {len(scores) for scores in chosen} == {3 if name == "myopic" else 1}
+    assert 0 < result.accuracy["myopic"]["value"] < 1
+    assert result.best == result.params["greedy"]
+
+
+def test_another_marker_needs_no_generation_and_a_changed_model_is_refused(monkeypatch):
+    model = tiny.base()
+    llm = LLM(model, tokenizer=tiny.tokenizer())
+    first = evaluate_task(llm, ROWS, marker=lambda reply, answers: 0, samplers=["greedy", "beam"], max_new_tokens=3)
+    assert first.verdict.startswith("No sampler's reply was marked right")
+    assert first.data["verdict"]["commands"] == []
+    monkeypatch.delattr(Engine, "add")
+    assert first.with_marker(lambda reply, answers: 0.5).accuracy["beam"]["value"] == 0.5
+    model.get_input_embeddings().weight.data += 0.1
+    with pytest.raises(ValueError, match="now differs in weights"):
+        first.with_marker("text")
+
+
+def test_the_winner_is_best_and_a_progress_file_resumes(llm, tmp_path, monkeypatch):
+    questions = [a + b for a in "abcdef" for b in "ghijk"]
+    replies = llm.generate(questions, SamplingParams(sampler="model_greedy", max_new_tokens=4))
+    rows = [{"question": text, "answer": f"[{reply.final}]"} for text, reply in zip(questions, replies, strict=True)]
+    options = {"samplers": ["greedy", "model_greedy"], "max_new_tokens": 4, "progress_file": tmp_path / "p.jsonl"}
+    first = evaluate_task(llm, rows, marker=lambda reply, answers: f"[{reply}]" in answers, **options)
+    assert first.best == first.params["model_greedy"]
+    assert first.verdict.startswith("Use trained model")
+    monkeypatch.delattr(Engine, "add")
+    assert texts(evaluate_task(llm, rows, marker="text", **options), "greedy") == texts(first, "greedy")
+    monkeypatch.setattr("lhts_hf.tasks.report.html_report", lambda results: "")
+    first.save(tmp_path / "r.json")
+    assert json.loads((tmp_path / "r.json").read_text())["items"] == first.items
+
+
+@pytest.mark.parametrize(
+    ("sampler", "options"),
+    [
+        ("vote", {"marker": first_letter, "template": "-it's $(x) \\n{question}:", "num_examples": 1, "limit": 3}),
+        ("particles", {"chat": True, "system_prompt": 'a"b\nc', "stop": ["-Q", "\n"], "neutral_repeats": 3}),
+        ("particle_vote", {"marker": "text", "answer_pattern": r"\w", "length_policy": "neutral", "limit": 2}),
+    ],
+)
+def test_the_verdicts_command_and_python_give_its_replies(base_folder, tmp_path, monkeypatch, sampler, options):
+    monkeypatch.chdir(tmp_path)
+    Path("my quiz's.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    found = evaluate_task("base", "my quiz's.jsonl", samplers=sampler, max_new_tokens=5, seed=2, **options)
+    (command,) = found.data["verdict"]["commands"]
+    main(shlex.split(command)[1:])
+    assert [json.loads(line)["reply"] for line in Path("replies.jsonl").read_text().splitlines()] == texts(
+        found, sampler
+    )
+    names = {"first_letter": first_letter}
+    exec(found.data["verdict"]["python"], names)
+    assert [reply.text for reply in names["replies"]] == texts(found, sampler)[: 1 if "limit" in options else None]
+    assert command in str(found)
+
+
+def test_mistaken_options_are_named(llm):
+    with pytest.raises(TypeError, match="Did you mean 'max_new_tokens'"):
+        evaluate_task(llm, ROWS, max_tokens=3)
+    with pytest.raises(ValueError, match=r"Row 2.* limit"):
+        evaluate_task(llm, [ROWS[0], {"question": "x" * 5_000_000, "answer": "a"}], max_new_tokens=3)
