@@ -27,7 +27,7 @@ class TokenLosses(NamedTuple):
 
     total: Tensor
     loss: Tensor
-    cross_entropy: Tensor
+    cross_entropy: Tensor  # 0 where the reverse KL is the teacher's only term
     kl: Tensor
 
 
@@ -47,10 +47,16 @@ def _into_log_probs(logits: Tensor, inverse_temperatures: Tensor) -> Tensor:
     return torch.log_softmax(logits.mul_(inverse_temperatures[:, None]), -1, out=logits)
 
 
+def _tokens_by_chunk(states: Tensor, count: int, chunk_size: int, device: torch.device) -> Sequence[Tensor]:
+    """For each chunk of `count` states, the tokens that are predicted from it."""
+    sizes = torch.bincount(states // chunk_size, minlength=-(-count // chunk_size))
+    return states.argsort(stable=True).to(device).split(sizes.tolist())
+
+
 @torch.compiler.disable  # it takes its own gradients, in a loop whose length changes with the batch
 def chunked_loss(
     student: Distribution,
-    teacher: Distribution,
+    teacher: Distribution | None,
     head_parameters: Sequence[Tensor],
     tokens: Tensor,
     token_weights: Tensor,
@@ -60,55 +66,74 @@ def chunked_loss(
     kl_beta: float,
     chunk_size: int,
     reverse_kl: bool = False,
+    states: Tensor | None = None,
 ) -> TokenLosses:
     """The sum over tokens of
 
         scale * (teacher_weight * CE(teacher, q) - token_weight * log q(token) + kl_beta * KL(teacher || q)).
 
-    With `reverse_kl`, KL(q || teacher) is added inside the brackets, and is the `kl` that is returned.
+    With `reverse_kl`, KL(q || teacher) is added inside the brackets, and is the `kl` that is returned. With no
+    `teacher`, its terms are 0.
 
     q is `student`. The gradient reaches its hidden states and `head_parameters`, the tensors that its head reads.
+    `states`, on the CPU, says which hidden state each token is predicted from, so that tokens can share one.
     """
     wants_gradient = torch.is_grad_enabled()
+    device = tokens.device
+    count = len(student.hidden)
+    states = torch.arange(count) if states is None else states
+    chunks = _tokens_by_chunk(states, count, chunk_size, device)
+    states = states.to(device)
     parameters = [parameter for parameter in head_parameters if parameter.requires_grad and wants_gradient]
     gradients = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (student.hidden, *parameters)]
-    cross_entropy, entropy, log_q_token, reverse = torch.zeros(4, len(tokens), device=tokens.device)
-    pull = teacher_weight + kl_beta
-    for begin in range(0, len(tokens), chunk_size):
+    cross_entropy, entropy, reverse = torch.zeros(3, count, device=device)
+    log_q_token = torch.zeros(len(tokens), device=device)
+    # The factors of each term's gradient in the logits: by state, and by token.
+    outer = scale * student.inverse_temperatures[states]
+    hard = outer * token_weights
+    sums = torch.zeros(3, count, device=device).index_add_(1, states, torch.stack([outer, hard, hard.abs()]).float())
+    soft = sums[0] * (0 if teacher is None else teacher_weight + kl_beta)
+    for begin, own in zip(range(0, count, chunk_size), chunks, strict=True):
         part = slice(begin, begin + chunk_size)
+        cells = (states[own] - begin, tokens[own])
         hidden = student.hidden[part].detach().requires_grad_(wants_gradient)
         logits = student.head(hidden)
         with torch.no_grad():
             log_q = _into_log_probs(logits.detach(), student.inverse_temperatures[part])
-            log_teacher = _into_log_probs(teacher.head(teacher.hidden[part]), teacher.inverse_temperatures[part])
+            log_q_token[own] = log_q[cells]
+            target = None
             gaps = None
-            if reverse_kl:
-                q = log_q.exp()
-                gaps = (log_q - log_teacher).mul_(q)
-                reverse[part] = gaps.sum(-1)
-                gaps.addcmul_(q, -reverse[part, None])  # now the gradient of that KL in the scaled logits
-            target = log_teacher.exp()
-            entropy[part] = -log_teacher.mul_(target).sum(-1)
-            cross_entropy[part] = -torch.mul(target, log_q, out=log_teacher).sum(-1)
-            log_q_token[part] = log_q.gather(1, tokens[part, None])[:, 0]
+            if teacher is not None:
+                log_teacher = _into_log_probs(teacher.head(teacher.hidden[part]), teacher.inverse_temperatures[part])
+                if reverse_kl:
+                    gaps = log_q - log_teacher
+                if teacher_weight or kl_beta or not reverse_kl:
+                    target = log_teacher.exp()
+                    entropy[part] = -log_teacher.mul_(target).sum(-1)
+                    cross_entropy[part] = -torch.mul(target, log_q, out=log_teacher).sum(-1)
+                del log_teacher
+            q = log_q.exp_()
+            if gaps is not None:
+                reverse[part] = gaps.mul_(q).sum(-1)
             if not wants_gradient:
                 continue
-            outer = (scale[part] * student.inverse_temperatures[part])[:, None]
-            soft = outer * pull
-            hard = outer * token_weights[part, None]
-            unit = (soft.abs() + hard.abs() + outer * reverse_kl).max().clamp(min=1e-20)  # keeps an fp16 head in range
-            soft /= unit
-            hard /= unit
-            slope = log_q.exp_().mul_(soft + hard).addcmul_(target, -soft).scatter_add_(1, tokens[part, None], -hard)
+            kl_pull = sums[0, part] * reverse_kl
+            unit = (soft[part].abs() + sums[2, part] + kl_pull).max().clamp(min=1e-20)  # keeps an fp16 head in range
+            slope = q.mul_(((soft[part] + sums[1, part] - kl_pull * reverse[part]) / unit)[:, None])
+            if target is not None:
+                slope.addcmul_(target, -soft[part, None] / unit)
             if gaps is not None:
-                slope.addcmul_(gaps, outer / unit)
+                slope.addcmul_(gaps, kl_pull[:, None] / unit)
+            slope.index_put_(cells, (-hard[own] / unit).to(slope), accumulate=True)
             torch.hardshrink(slope, _NEGLIGIBLE, out=slope)
-        del log_teacher, target, gaps
+        del target, gaps
         found = torch.autograd.grad(logits, [hidden, *parameters], slope)
         for gradient, addition in zip([gradients[0][part], *gradients[1:]], found, strict=True):
             gradient.addcmul_(addition, unit)
-        del logits, log_q, slope, found
-    kl = cross_entropy - entropy
+        del logits, log_q, q, slope, found
+    cross_entropy = cross_entropy[states]
+    kl = cross_entropy - entropy[states]
+    reverse = reverse[states]
     loss = teacher_weight * cross_entropy - token_weights * log_q_token + kl_beta * kl + reverse
     total = (scale * loss).sum()
     if wants_gradient:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .statistics import Reduce, RunningMean, RunningRidge
-from .weights import Segments, clipped_weights, discounted_sums, log_lookahead, suffix_sums
+from .weights import Segments, clipped_weights, discounted_sums, less_siblings, log_lookahead, suffix_sums
 
 _INDICES = 1024
 _MIN_COUNT = 32
@@ -30,6 +30,7 @@ class Scores:
     max_length: int | None = None  # the fixed cap on a segment's length, if the rows were sampled
     after_repeat: Tensor | None = None  # steps that may earn no more than the average step does
     divergences: Tensor | None = None  # KL(q || m), if the rows were sampled from q
+    forks: Tensor | None = None  # equal, within a column, for the replies to one prompt that agreed until then
 
     @property
     def repeat_costs(self) -> Tensor:
@@ -60,6 +61,7 @@ class Estimator:
     teacher_weight: float  # multiplies CE(teacher, q)
     tempered_teacher: bool  # whether the teacher is m, not p
     reverse_kl = False  # whether the loss holds KL(q || teacher) once
+    needs_scale = True  # whether the loss's size depends so much on T that each temperature's is normalised
 
     def __init__(self, horizon: int, clip: float, statistics: dict[str, RunningMean | RunningRidge]) -> None:
         self.horizon = horizon
@@ -171,6 +173,7 @@ class PolicyGradientEstimator(Estimator):
     teacher_weight = 0.0
     tempered_teacher = True
     reverse_kl = True
+    needs_scale = False  # an ELBO is in nats at every T
 
     TRACE = 0.9  # lambda: how far an advantage follows the sampled rewards before it trusts the prediction
 
@@ -199,8 +202,29 @@ class PolicyGradientEstimator(Estimator):
 
     def weights(self, scores: Scores) -> Weights:
         advantages = self._terms(scores)[3]
+        if scores.forks is not None:
+            live = scores.segments.live
+            advantages = less_siblings(advantages, (scores.forks * live.shape[1] + torch.arange(live.shape[1]))[live])
         return Weights(advantages, torch.ones_like(advantages), torch.zeros_like(advantages, dtype=torch.bool))
 
     def observe(self, scores: Scores, only: str | None = None) -> None:
         features, factors, future, advantages = self._terms(scores)
         self.future.observe(features, factors, future + advantages)
+
+
+class PoolEstimator(Estimator):
+    """For pools of particles: plain log loss. Each reply's weight in its pool is the share that its row counts for."""
+
+    teacher_weight = 0.0
+    tempered_teacher = True
+    needs_scale = False
+
+    def __init__(self) -> None:
+        super().__init__(1, torch.inf, {})
+
+    def weights(self, scores: Scores) -> Weights:
+        ones = torch.ones(int(scores.segments.live.sum()))
+        return Weights(ones, ones, torch.zeros_like(ones, dtype=torch.bool))
+
+    def observe(self, scores: Scores, only: str | None = None) -> None:
+        """There is no baseline to update."""

@@ -58,3 +58,13 @@ def discounted_sums(values: Tensor, live: Tensor, discount: float) -> Tensor:
     for column in reversed(range(values.shape[1] - 1)):
         sums[:, column] = values[:, column + 1] + discount * sums[:, column + 1]
     return sums
+
+
+def less_siblings(advantages: Tensor, states: Tensor) -> Tensor:
+    """Each advantage less the mean of the others that were drawn from the same state, with a 0 in its own place.
+
+    That takes out the error that they share. It does not depend on the token's own draw, so it adds no bias.
+    """
+    _, group, sizes = states.unique(return_inverse=True, return_counts=True)
+    totals = advantages.new_zeros(len(sizes)).index_add_(0, group, advantages)
+    return advantages - (totals[group] - advantages) / sizes[group]

@@ -147,11 +147,18 @@ def _training_facts(config: LHTSConfig) -> dict[str, str]:
         loss = "The tempered ELBO of the model's own samples"
         if run["sample_source"] in _SOURCES:
             loss = f"The {run['estimator'].replace('_', ' ')} estimator on {_SOURCES[run['sample_source']]}"
+        if run["sample_source"] == "particles":
+            loss = "The weighted likelihood of pools of particles"
         facts["Loss"] = loss + loops
         facts["Compute"] = (
             f"{run['steps']:,} steps, {run['tokens']:,} tokens, {run['seconds'] / 60:.1f} minutes on "
             f"{as_text(run['hardware'])}, sampling included"
         )
+        if earlier := run.get("earlier"):
+            facts["Compute"] += (
+                f". With the runs that it continues: {earlier['tokens'] + run['tokens']:,} tokens and "
+                f"{(earlier['seconds'] + run['seconds']) / 60:.1f} minutes"
+            )
     return facts
 
 

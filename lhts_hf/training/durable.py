@@ -106,6 +106,9 @@ class DurableTrainer(Trainer):
     def _restore(self, folder: Path, record: Json, statistics: dict[str, Tensor]) -> None:
         raise NotImplementedError
 
+    def _adopt_defaults(self, record: Json) -> None:
+        """Before a checkpoint is checked: take from its record the settings that this run left to their defaults."""
+
     def _read_checkpoint(self, folder: Path) -> tuple[Json, dict[str, Tensor]]:
         return read_sealed(folder), load_file(folder / STATISTICS_NAME)
 
@@ -152,7 +155,6 @@ class DurableTrainer(Trainer):
             resume_from_checkpoint = self.args.resume_from_checkpoint
         output_dir = Path(self.args.output_dir).resolve()
         with self._lock(output_dir) as lock:
-            self._data_order = {**data_order(self.args, self.train_dataset), "train_dataset": self._hash_data()}
             checkpoint = self._claim_output_dir(output_dir, resume_from_checkpoint)
             self._running = output_dir
             self._was_finished = False
@@ -201,6 +203,9 @@ class DurableTrainer(Trainer):
         if resume:
             checkpoint = existing[-1] if resume is True else Path(resume).resolve()
             record, statistics = self._read_checkpoint(checkpoint)
+            self._adopt_defaults(record)
+        self._data_order = {**data_order(self.args, self.train_dataset), "train_dataset": self._hash_data()}
+        if checkpoint:
             self._check_settings(checkpoint, record.get("data_order", {}), self._data_order)
             self._restore(checkpoint, record, statistics)
         continuing = checkpoint in existing

@@ -17,6 +17,10 @@ logger = logging.getLogger(__name__)
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
+def _stop_for(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
 class SaveOnSignal(TrainerCallback):
     """A signal to any one process stops all of them, at the same step."""
 
@@ -25,8 +29,11 @@ class SaveOnSignal(TrainerCallback):
         self.processes = processes
         self.received: int | None = None
         self.stop: BaseException | None = None
+        self.has_nothing_to_save = False
 
     def _note(self, number: int, frame: object) -> None:
+        if self.has_nothing_to_save:
+            raise _stop_for(number)
         # A second Ctrl-C stops at once, but under a launcher, which passes signals on, one key press arrives twice.
         if self.received == number == signal.SIGINT and self.processes == 1:
             raise KeyboardInterrupt
@@ -44,11 +51,20 @@ class SaveOnSignal(TrainerCallback):
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
+    @contextmanager
+    def stopping_at_once(self) -> Iterator[None]:
+        """For work before the first step, when a checkpoint would hold nothing."""
+        self.has_nothing_to_save = True
+        try:
+            yield
+        finally:
+            self.has_nothing_to_save = False
+
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         own = torch.tensor([self.received == number for number in _SIGNALS]).long()
         interrupted, terminated = self.sum_over_processes(own).tolist()
         if interrupted or terminated:
-            self.stop = KeyboardInterrupt() if interrupted else SystemExit(128 + signal.SIGTERM)
+            self.stop = _stop_for(signal.SIGINT if interrupted else signal.SIGTERM)
             control.should_save = True
             control.should_evaluate &= args.save_strategy != "best"  # its result would decide whether to save
 

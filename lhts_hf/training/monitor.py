@@ -26,10 +26,10 @@ class Monitor:
         self.warned = False
         self.pending, self.unlogged, self.unchecked = torch.zeros(3, 6, len(temperatures), dtype=torch.float64)
 
-    def observe(self, bins: Tensor, weights: Weights, losses: TokenLosses) -> None:
+    def observe(self, bins: Tensor, shares: Tensor, weights: Weights, losses: TokenLosses) -> None:
         importance = weights.importance.double()
         parts = (torch.ones_like(importance), losses.loss, losses.kl, weights.clipped, importance, importance**2)
-        self.pending.index_add_(1, bins, torch.stack([part.cpu().double() for part in parts]))
+        self.pending.index_add_(1, bins, torch.stack([part.cpu().double() for part in parts]) * shares)
 
     def commit(self, reduce: Reduce) -> None:
         step = reduce(self.pending)

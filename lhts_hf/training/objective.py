@@ -9,6 +9,7 @@ from ..core.estimators import (
     Estimator,
     PaperEstimator,
     PolicyGradientEstimator,
+    PoolEstimator,
     Scores,
     Weights,
 )
@@ -32,18 +33,23 @@ class Objective:
         horizon = options.horizon
         width = batches.model.reference().network.get_output_embeddings().weight.shape[1]
         self.estimator: Estimator
-        if batches.source == "model":
+        if batches.source.pooled:
+            self.estimator = PoolEstimator()
+        elif batches.source.on_policy:
             self.estimator = PolicyGradientEstimator(horizon, batches.max_new_tokens, width)
         elif options.estimator == "paper":
             self.estimator = PaperEstimator(horizon, options.log_weight_clip)
         else:
             self.estimator = ControlVariateEstimator(horizon, options.log_weight_clip, bins, width)
         self.scale = RunningMean(bins)
-        self.normalize = normalize and bins > 1 and not self.estimator.reverse_kl  # an ELBO is in nats at every T
+        self.normalize = normalize and bins > 1 and self.estimator.needs_scale
         self.statistics = {**self.estimator.statistics, "scale": self.scale}
 
     def warm_up(self, batches: list[Batch], reduce: Reduce) -> Tensor:
         """Start every temperature's baseline and scale from `batches`. Returns p's hidden states for them."""
+        self.warm = True
+        if self.batches.source.pooled:  # pools have no baseline
+            return torch.cat([self.batches.hidden(batch) for batch in batches[:_WARM_UP_BATCHES]])
         scored = []
         hidden = []
         for batch in batches[:_WARM_UP_BATCHES]:
@@ -56,35 +62,39 @@ class Objective:
         copies = len(self.batches.schedule.centers)  # each token was seen at every temperature, and counts once
         self.estimator.warm_up(scored, lambda sums: reduce(sums) / copies)
         self.scale.commit(lambda sums: reduce(sums) / copies)
-        self.warm = True
         return torch.cat(hidden)
 
     def loss(self, policy: Policy, batch: Batch, scores: Scores, weights: Weights) -> TokenLosses:
         """The summed loss. This must run inside `model.forward`."""
-        hidden = batch.hidden_states(policy, share_opening=self.estimator.reverse_kl)
+        hidden, states = batch.hidden_states(policy)
         if self.batches.model.config.kind == "adapter":
             head = self.batches.reference().head
         else:
             # FSDP gathers and reduces the output layer's weights only around a call of that layer.
             hidden = hidden + policy.network.get_output_embeddings()(hidden[:0]).sum()
             head = policy.head
-        temperatures = scores.per_token(scores.temperatures).to(hidden.device)
-        scale = ones = torch.ones_like(temperatures)
+        # Tokens that share a state share its temperature and p's state too, so any one of them can give those.
+        readers = states.new_zeros(len(hidden)).scatter_reduce_(0, states, torch.arange(len(states)), "amax")
+        temperatures = scores.per_token(scores.temperatures)[readers].to(hidden.device)
+        teacher = None
+        if self.options.kl_beta or not self.batches.source.pooled:
+            sharpening = 1 / temperatures if self.estimator.tempered_teacher else torch.ones_like(temperatures)
+            teacher = Distribution(self.batches.logits, scores.hidden[readers], sharpening)
+        scale = batch.token_shares
         if self.normalize:
-            scale = 1 / self.scale.means(scores.per_token(scores.bins), default=1).clamp(min=_SCALE_FLOOR).to(ones)
+            scale = scale / self.scale.means(scores.per_token(scores.bins), default=1).clamp(min=_SCALE_FLOOR)
         return chunked_loss(
             Distribution(head, hidden, policy.logit_scale(temperatures)),
-            Distribution(
-                self.batches.logits, scores.hidden, 1 / temperatures if self.estimator.tempered_teacher else ones
-            ),
+            teacher,
             head.parameters,
             batch.targets,
-            weights.log_loss.to(ones),
-            scale,
+            weights.log_loss.to(temperatures),
+            scale.to(temperatures),
             teacher_weight=self.estimator.teacher_weight,
             kl_beta=self.options.kl_beta,
             chunk_size=self.options.chunk_size,
             reverse_kl=self.estimator.reverse_kl,
+            states=states,
         )
 
     def observe(self, scores: Scores, losses: TokenLosses) -> None:

@@ -1,12 +1,17 @@
 """The settings that LHTS adds to `TrainingArguments`. This imports no torch, so that `--help` can read it quickly."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ..options import check_whole, checked_temperatures, option
+from .sources import MODEL, SOURCES, SampleSource
 
-DEFAULT_RANGE = (0.7, 1.1)
-_MODEL_HORIZON = 16
+_NEUTRAL_REPEATS = 2
+_NUM_PARTICLES = 8
+# What a checkpoint was trained with if it does not record the setting.
+UNRECORDED = {"neutral_repeats": 0, "samples_per_prompt": 1}
 
 
 class _Unset(int):
@@ -17,12 +22,14 @@ class _Unset(int):
 class LHTSOptions:
     temperatures: list[float] | None = option(None, "A set of long horizon temperatures to train.")
     temperature_range: list[float] | None = option(
-        None, "The two ends of a continuous range to train instead. With neither, 0.7 to 1.1."
+        None,
+        "The two ends of a continuous range to train instead. With neither, 0.5 to 1 on the model's own samples and "
+        "on particles, else 0.7 to 1.1.",
     )
     horizon: int = option(
         _Unset(3),
         "Tokens that each weight covers, its own included. 1 is myopic temperature. On the model's own samples, the "
-        f"default is {_MODEL_HORIZON} instead.",
+        f"default is {MODEL.horizon} instead.",
     )
     log_weight_clip: float = option(3.0, "Log weights are clipped from above at this. inf turns clipping off.")
     kl_beta: float = option(0.0, "Weight of the KL term, which holds the model near myopic temperature or p.")
@@ -31,17 +38,26 @@ class LHTSOptions:
     )
     sample_source: str | None = option(
         None,
-        "Where completions come from. By default the data set if it has them, else `myopic`. `model` samples from "
-        "the model as it learns, and can look far ahead.",
-        choices=("corpus", "reference", "myopic", "model"),
+        "Where completions come from. By default `corpus` if the data has them, `model` if it has prompts, "
+        "`particles` if it has pools, and `myopic` with no data.",
+        choices=tuple(SOURCES),
+    )
+    samples_per_prompt: int = option(
+        _Unset(1),
+        "Replies sampled for each prompt of a batch, which is run once for all. On the model's own samples, the "
+        f"default is {MODEL.samples_per_prompt} instead.",
+    )
+    num_particles: int = option(_Unset(_NUM_PARTICLES), "The size of each prompt's pool, when training on particles.")
+    fresh_pools: bool = option(
+        False, "Make new pools at each step, steered by the model as it learns. By default each is made once and kept."
     )
     length_policy: str = option(
         "neutral", "`exact` is p^(1/T) itself, which favours early stops at T < 1.", choices=("neutral", "exact")
     )
     neutral_repeats: int = option(
-        0,
-        "Give no bonus for what follows a repeated n-gram of this size. 0 keeps the target exact. `lhts train` uses "
-        "2, unless the estimator is the paper's or the length policy is exact.",
+        _Unset(_NEUTRAL_REPEATS),
+        "Give no bonus for what follows a repeated n-gram of this size. 0 keeps the target exact, and is the default "
+        "with the paper's estimator or the exact length policy.",
     )
     max_length: int | None = option(
         None, "Tokens in a row, the prefix included. By default the model's context, up to 1,024."
@@ -53,8 +69,25 @@ class LHTSOptions:
     )
     chunk_size: int = option(128, "Tokens whose logits are held at once. It affects only memory and speed.")
     disable_dropout: bool = option(True, "Switch off the base model's dropout in the trained model too.")
-    score_cache_dir: str | None = option(None, "Keep the reference's states for corpus rows in this folder.")
+    score_cache_dir: str | None = option(None, "Keep the reference's states for corpus rows, and pools, in this folder for other runs.")
     overwrite_output_dir: bool = option(False, "Replace the model and checkpoints that `output_dir` already holds.")
+
+    def is_given(self, name: str) -> bool:
+        """Whether the user chose this setting, for those whose default depends on the sample source."""
+        return not isinstance(getattr(self, name), _Unset | None)
+
+    def fill_defaults(self, source: SampleSource, kept: Mapping[str, Any]) -> None:
+        """Set what was not given: to `kept`, which are a resumed run's or a pool file's, or else to suit `source`."""
+        is_plain_target = self.estimator == "paper" or self.length_policy == "exact"
+        defaults = {
+            "horizon": source.horizon,
+            "neutral_repeats": 0 if is_plain_target else _NEUTRAL_REPEATS,
+            "samples_per_prompt": source.samples_per_prompt,
+            "num_particles": _NUM_PARTICLES,
+        }
+        for name, value in defaults.items():
+            if not self.is_given(name):
+                setattr(self, name, _Unset(kept.get(name, value)))
 
     def check_lhts_options(self) -> None:
         for name, spec in LHTSOptions.__dataclass_fields__.items():
@@ -72,20 +105,21 @@ class LHTSOptions:
                 raise ValueError("Give `temperatures` or `temperature_range`, not both.")
             if len(ends) != 2 or ends[0] >= ends[1]:
                 raise ValueError(f"`temperature_range` must be a low and a higher temperature, not {ends}.")
-        if isinstance(self.horizon, _Unset):
-            self.horizon = _MODEL_HORIZON if self.sample_source == "model" else int(self.horizon)
+        source = SOURCES.get(self.sample_source or "")
+        if source is not None:
+            self.fill_defaults(source, {})
         least = {"horizon": 1, "max_length": 2, "max_new_tokens": 1, "prompt_length": 0, "lookahead_rank": 0}
-        for name, bound in {**least, "chunk_size": 1, "neutral_repeats": 0}.items():
+        for name, bound in {**least, "chunk_size": 1, "neutral_repeats": 0, "samples_per_prompt": 1, "num_particles": 1}.items():
             check_whole(name, getattr(self, name), bound)
         if not self.log_weight_clip > 0:
             raise ValueError(f"`log_weight_clip` must be above 0, or inf for none, not {self.log_weight_clip!r}.")
         if not 0 <= self.kl_beta < math.inf:
             raise ValueError(f"`kl_beta` must be finite and 0 or more, not {self.kl_beta!r}.")
-        if self.neutral_repeats and self.length_policy == "exact":
+        if self.neutral_repeats and self.is_given("neutral_repeats") and self.length_policy == "exact":
             raise ValueError(
                 '`neutral_repeats` measures the bonus from the length cost. Use `length_policy="neutral"`.'
             )
-        if self.estimator == "paper" and self.sample_source in ("myopic", "model"):
+        if self.estimator == "paper" and source is not None and source.tempered:
             raise ValueError(
                 f'`estimator="paper"` needs samples of p, so it cannot use `sample_source="{self.sample_source}"`. '
                 'Use "reference" or "corpus", or the default estimator.'

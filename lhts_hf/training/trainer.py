@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,22 +23,26 @@ from ..files import Json
 from ..hub.card import LASTING
 from ..hub.tokenizers_by_name import check_tokenizer, find_tokenizer, own_tokenizer
 from ..lm.load_base import ModelOrName
-from ..lm.particles_length import CALIBRATION_SAMPLES, calibrate_costs, refine_costs
+from ..model import LHTSForCausalLM
 from .arguments import LHTSTrainingArguments
 from .batches import Batch, BatchMaker, Collated
-from .data_setup import choose_schedule, plan_data
+from .calibration import calibrate
+from .data_setup import check_pool_settings, choose_schedule, choose_source, plan_data
 from .durable import check_arguments
 from .model_files import LanguageModelTrainer
 from .model_setup import as_lhts_model, disable_dropout, fuse_activations, prepare_model
 from .monitor import Monitor
 from .objective import Objective
+from .options import UNRECORDED
+from .pool_files import POOL, PoolSettings, vocabulary_digest
+from .pools import FOLDER, POOL_COLUMNS, CollatorWithPools, PoolMaker, number_copies, pool_rows, pool_settings
 from .score_cache import ScoreCache
 
 # Separate streams of random numbers
 _TRAINING = 0
 _EVALUATION = 1
 _STEPS_PER_SAMPLED_EPOCH = 100
-_REFINING_PROMPTS = 128
+_FULL_LEARNING_RATE = 1e-4
 
 
 class _AfterOptimizerStep(TrainerCallback):
@@ -54,7 +60,7 @@ class LHTSTrainer(LanguageModelTrainer):
         model: an `LHTSForCausalLM`, or a stock causal LM or a name, which is wrapped.
         args: an `LHTSTrainingArguments`.
         train_dataset: rows of `text`, `prompt` with or without `completion`, `messages`, or `input_ids` with optional
-            `labels`. With none, the trainer samples from the base model.
+            `labels`, or the rows with a `pool` that `lhts generate` writes. With none, the trainer samples from the base model.
         eval_dataset: rows of the same kinds, or a dict of such data sets.
         processing_class: the tokenizer. Defaults to the model's own. Rows of `input_ids` need none.
         ref_model: p, if it is not the model's starting point. Not with LoRA.
@@ -91,19 +97,27 @@ class LHTSTrainer(LanguageModelTrainer):
         if tokenizer is not None:  # `Trainer.train` does this too, but the rows are tokenized before that
             align_special_tokens(model, tokenizer)
 
-        given = None if train_dataset is None else as_dataset(train_dataset)
-        self.plan = plan_data(args, model, tokenizer, given)
         self.args = args
-        self._chat = given is not None and bool(
-            first_row(given).get("messages") and getattr(tokenizer, "chat_template", "")
-        )
-        if given is None:
+        self._vocabulary = vocabulary_digest(tokenizer)
+        self._given_pools = pool_settings(train_dataset)
+        if self._given_pools is not None:
+            self._data = pool_rows(train_dataset, model, self._vocabulary)
+        else:
+            self._data = None if train_dataset is None else as_dataset(train_dataset)
+        self._choice = choose_source(args, self._data)
+        self.plan = plan_data(args, self._choice.source, model, tokenizer, None if self._given_pools else self._data)
+        self._chat = False
+        if self._data is None:
             rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size * _STEPS_PER_SAMPLED_EPOCH
             starts = [model.config.empty_prompt] * rows
             train_dataset = datasets.Dataset.from_dict({"input_ids": starts, "labels": starts})
+        elif self._given_pools is not None:
+            self._chat = self._given_pools.chat
+            train_dataset = self._data if self._choice.source.pooled else self._data.remove_columns([POOL, TEMPERATURE])
         else:
-            train_dataset = self._tokenized(given, endless=True)
-        eval_dataset = self._tokenized(eval_dataset)
+            self._chat = bool(first_row(self._data).get("messages") and getattr(tokenizer, "chat_template", ""))
+            train_dataset = self._tokenized(self._data, model, endless=True)
+        eval_dataset = self._tokenized(eval_dataset, model)
 
         prepare_model(model, ref_model, peft_config, args.lookahead_rank)
         if args.disable_dropout:
@@ -111,26 +125,72 @@ class LHTSTrainer(LanguageModelTrainer):
         for network in (model, model.reference().network):
             fuse_activations(network)
         if args.learning_rate is None:
-            with_lora = 6e-4 if self.plan.source == "model" else 1.5e-3
-            args.learning_rate = with_lora if model.config.kind == "adapter" else 1e-4
+            has_adapter = model.config.kind == "adapter"
+            args.learning_rate = self._choice.source.lora_learning_rate if has_adapter else _FULL_LEARNING_RATE
         if self.args.accelerator_config.dispatch_batches is None:  # dispatching joins batches, whose widths differ
             self.args.accelerator_config.dispatch_batches = False
-        super().__init__(model, args, data_collator or collate, train_dataset, eval_dataset, tokenizer, **kwargs)
+        collator = CollatorWithPools(data_collator or collate)
+        super().__init__(model, args, collator, train_dataset, eval_dataset, tokenizer, **kwargs)
+        self._set_up({})
         self._check_setup()
-
-        self.schedule = choose_schedule(args, train_dataset)
-        self._batches = BatchMaker(
-            model, self.schedule, self.plan.source, self.plan.max_new_tokens, args.chunk_size, args.neutral_repeats
-        )
-        if args.score_cache_dir is not None:
-            self._batches.cache = ScoreCache(args.score_cache_dir, model.reference().network, args.mixed_precision)
-        self._objective = Objective(args, self._batches, normalize=True)
         self._eval_objective: Objective | None = None
         self._eval_rows = 0
-        self.tokens_trained = 0  # trained on, over all resumes
-        self._monitor = Monitor(self.schedule.centers)
-        model.config.length_policy = args.length_policy
+        self.tokens_trained = 0  # over all resumes. A token that sampled replies share counts once.
+        self._earlier_runs = self._spent_before()
         self.add_callback(_AfterOptimizerStep(self._commit_step))
+
+    def _set_up(self, resumed: Json) -> None:
+        """Build all that depends on the sample source and its defaults. `resumed` are a checkpoint's settings."""
+        args = self.args
+        config = self.model.config
+        source = self._choice.source
+        made = self._given_pools if source.pooled else None
+        if made is not None:
+            check_pool_settings(args, made)
+            self.plan.max_new_tokens = made.max_new_tokens
+        args.fill_defaults(source, resumed if made is None else asdict(made))
+        config.length_policy = args.length_policy if made is None else made.length_policy
+        self.plan.source = source.name
+        self.train_dataset = number_copies(self.train_dataset, source.pooled)
+        self.schedule = choose_schedule(args, source, self.train_dataset, resumed)
+        self._batches = BatchMaker(self.model, self.schedule, source, args, self.plan.max_new_tokens)
+        if source.pooled:
+            settings = made or PoolSettings(
+                model=config.base_model_name_or_path,
+                vocabulary=self._vocabulary,
+                chat=self._chat,
+                long_horizon_temperature=1.0,
+                num_particles=int(args.num_particles),
+                length_policy=args.length_policy,
+                neutral_repeats=int(args.neutral_repeats),
+                max_new_tokens=self.plan.max_new_tokens,
+            )
+            folder = None if args.fresh_pools else Path(args.score_cache_dir or args.output_dir, FOLDER)
+            self._batches.pool_maker = PoolMaker(self.model, settings, folder, args.mixed_precision)
+        elif args.score_cache_dir is not None:
+            self._batches.cache = ScoreCache(args.score_cache_dir, self.model.reference().network, args.mixed_precision)
+        self._objective = Objective(args, self._batches, normalize=True)
+        self._monitor = Monitor(self.schedule.centers)
+
+    def _adopt_defaults(self, record: Json) -> None:
+        record["settings"] = {**UNRECORDED, **record["settings"]}
+        self._choice = choose_source(self.args, self._data, record["settings"])
+        self._set_up(record["settings"])
+        self._check_setup()
+
+    def _before_training(self) -> None:
+        source, reason, other = self._choice
+        schedule = self.schedule
+        temperatures = f"from {schedule.low:g} to {schedule.high:g}" if schedule.low < schedule.high else f"= {schedule.low:g}"
+        horizon = f"{self.args.num_particles} particles" if source.pooled else f"horizon {self.args.horizon}"
+        self._say(
+            f'Training on {source.summary} (`sample_source="{source.name}"`; T {temperatures}, {horizon}), because '
+            f"{reason}. {other}".strip()
+        )
+
+    def _say(self, text: str) -> None:
+        if self.is_world_process_zero():
+            print(text, flush=True)
 
     def _commit_step(self) -> None:
         self._objective.commit(self._sum_over_processes)
@@ -145,8 +205,11 @@ class LHTSTrainer(LanguageModelTrainer):
             raise ValueError("`fsdp` was asked for, but accelerate would run without sharding. FSDP needs GPUs.")
         if self.is_fsdp_enabled and self.model.config.kind == "adapter":
             raise ValueError("FSDP with LoRA is not supported, as the reference stays whole on each device. Use DDP.")
-        if self.is_fsdp_enabled and self.plan.source == "model":
-            raise ValueError('`sample_source="model"` cannot sample from sharded weights. Use DDP, or "myopic".')
+        if self.is_fsdp_enabled and (self._choice.source.on_policy or self.args.fresh_pools):
+            raise ValueError(
+                '`sample_source="model"` and `fresh_pools` cannot sample from sharded weights. Use DDP, or stored '
+                '"particles".'
+            )
         if self.optimizer is not None:
             known = {weight for group in self.optimizer.param_groups for weight in group["params"]}
             if any(weight.requires_grad and weight not in known for weight in self.model.parameters()):
@@ -155,22 +218,31 @@ class LHTSTrainer(LanguageModelTrainer):
                     "Pass `optimizer_cls_and_kwargs` instead."
                 )
 
-    def _tokenized(self, data: object, endless: bool = False) -> Any:
+    def _tokenized(self, data: object, model: LHTSForCausalLM, endless: bool = False) -> Any:
+        source = self._choice.source
         if data is None:
             return None
         if isinstance(data, dict):
-            return {name: self._tokenized(part) for name, part in data.items()}
+            return {name: self._tokenized(part, model) for name, part in data.items()}
+        if pool_settings(data) is not None:
+            if not source.samples:
+                raise ValueError("Pools are tempered already, so they cannot evaluate a run on a corpus. Give text.")
+            return pool_rows(data, model, self._vocabulary)
         with self.args.main_process_first():
             return tokenize_dataset(as_dataset(data), self.plan.tokenize, endless)
+
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()
+        self._signature_columns: list[str] = list(dict.fromkeys([*self._signature_columns, *POOL_COLUMNS]))
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
         known = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
         if not (eval_dataset is None or isinstance(eval_dataset, str) or any(eval_dataset is part for part in known)):
-            eval_dataset = self._tokenized(eval_dataset)
+            eval_dataset = self._tokenized(eval_dataset, self.model)
         return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: object) -> DataLoader:
-        return super().get_test_dataloader(self._tokenized(test_dataset))
+        return super().get_test_dataloader(self._tokenized(test_dataset, self.model))
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -181,36 +253,40 @@ class LHTSTrainer(LanguageModelTrainer):
     # Batches
 
     def _make_batches(
-        self, collated: list[Collated], key: tuple[int, ...], first_row: int = 0
+        self, collated: list[Collated], key: tuple[int, ...], first_row: int = 0, last_rows: int = 0
     ) -> tuple[list[Batch], int]:
-        """Batches for this process's share of a step, and the number of rows in the whole step."""
+        """Batches for this process's share of a step, and the number of rows in the whole step.
+
+        With `last_rows`, the processes' last batches hold only that many rows together, and the rest is filling.
+        """
         collated = [self._prepare_inputs(inputs) for inputs in collated]
         sizes = torch.zeros(len(collated), self.accelerator.num_processes, dtype=torch.long)
         sizes[:, self.accelerator.process_index] = torch.tensor([len(inputs["input_ids"]) for inputs in collated])
         sizes = self._sum_over_processes(sizes)
-        firsts = (sizes.flatten().cumsum(0).view_as(sizes) - sizes)[:, self.accelerator.process_index] + first_row
+        total = int(sizes[:-1].sum()) + (last_rows or int(sizes[-1].sum()))
+        firsts = (sizes.flatten().cumsum(0).view_as(sizes) - sizes)[:, self.accelerator.process_index]
         with self.accelerator.autocast():
             self._calibrate()
-            made = zip(collated, firsts.tolist(), strict=True)
-            batches = [self._batches.make(inputs, (self.args.seed, *key), first) for inputs, first in made]
-        return batches, int(sizes.sum())
+            batches = [
+                self._batches.make(inputs, (self.args.seed, *key), first_row + first, total - first)
+                for inputs, first in zip(collated, firsts.tolist(), strict=True)
+            ]
+        return batches, total
 
     def _calibrate(self) -> None:
         """Fix the length costs, on the prompts of the first rows of the training data."""
         config = self.model.config
         if config.length_policy == "neutral" and not config.length_costs:
-            rows = list(islice(self.train_dataset, CALIBRATION_SAMPLES))
-            table = calibrate_costs(self.model, self._batches.prompts(collate(rows)))
-            if self.plan.source == "model":  # over a long horizon, an error in the cost moves the outputs' length
-                many = self._batches.prompts(collate(list(islice(self.train_dataset, _REFINING_PROMPTS))))
-                table = refine_costs(self.model, many, table, self.schedule.strongest)
+            table = calibrate(self._batches, self.train_dataset, self._say)
             costs = torch.tensor(table["costs"], dtype=torch.float64)
             costs *= self.accelerator.process_index == 0  # every process takes the first one's values
             config.length_costs = {**table, "costs": self._sum_over_processes(costs).tolist()}
 
-    def _token_count(self, batches: list[Batch]) -> Tensor:
-        count = torch.tensor([sum(int(batch.segments.live.sum()) for batch in batches)])
-        return self._sum_over_processes(count)[0].clamp(min=1)
+    def _token_counts(self, batches: list[Batch]) -> tuple[Tensor, int]:
+        """Over all processes: the tokens that the loss is divided by, and those that are distinct."""
+        counts = [[float(batch.token_shares.double().sum()), batch.distinct_tokens] for batch in batches]
+        weighted, distinct = self._sum_over_processes(torch.tensor(counts, dtype=torch.float64).sum(0))
+        return weighted.clamp(min=1), int(distinct)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Collated], num_batches: int, device: torch.device
@@ -219,10 +295,14 @@ class LHTSTrainer(LanguageModelTrainer):
         collated = list(islice(epoch_iterator, num_batches))
         if not collated:
             return [], None
-        batches, _ = self._make_batches(collated, (_TRAINING, self.state.global_step))
-        self._begin_training(batches)
-        count = self._token_count(batches)
-        self.tokens_trained += int(count)
+        # accelerate fills an epoch's last batches with rows from its start, which one process alone would not see.
+        loader = self.accelerator.gradient_state
+        last_rows = max(0, loader.remainder) if loader.end_of_dataloader else 0
+        with self._signals.stopping_at_once() if self.state.global_step == 0 else nullcontext():
+            batches, _ = self._make_batches(collated, (_TRAINING, self.state.global_step), last_rows=last_rows)
+            self._begin_training(batches)
+        count, distinct = self._token_counts(batches)
+        self.tokens_trained += distinct
         return [self._as_inputs(batch) for batch in batches], count
 
     @staticmethod
@@ -253,7 +333,7 @@ class LHTSTrainer(LanguageModelTrainer):
 
     def _mark_trained(self) -> None:
         self.model.config.trained_temperatures = [self.schedule.low, self.schedule.high]
-        self.model.config.horizon = self.args.horizon
+        self.model.config.horizon = self.plan.max_new_tokens if self._choice.source.pooled else int(self.args.horizon)
         if self.schedule.low == self.schedule.high:
             vars(self.model.generation_config)["long_horizon_temperature"] = self.schedule.low
 
@@ -280,8 +360,8 @@ class LHTSTrainer(LanguageModelTrainer):
             raise FloatingPointError(self._explain_non_finite(scores.log_normalizers, weights.importance))
         if model.training:
             objective.observe(scores, losses)
-            self._monitor.observe(scores.per_token(scores.bins), weights, losses)
-        count = self._token_count([batch]) if num_items_in_batch is None else num_items_in_batch
+            self._monitor.observe(scores.per_token(scores.bins), batch.token_shares, weights, losses)
+        count = self._token_counts([batch])[0] if num_items_in_batch is None else num_items_in_batch
         loss = losses.total * (self.accelerator.num_processes / float(count))  # the processes' gradients are averaged
         return (loss, {"loss": loss}) if return_outputs else loss
 
@@ -314,7 +394,7 @@ class LHTSTrainer(LanguageModelTrainer):
     def prediction_step(
         self, model: torch.nn.Module, inputs: Json, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The loss and, if wanted, q_T's logits and the labels, both for the rows with their start tokens."""
+        """The loss and, if wanted, q_T's logits and the labels, with start tokens, for each row's first reply."""
         (batch,), rows = self._make_batches([inputs], (_EVALUATION, 0), self._eval_rows)
         self._eval_rows += rows
         if self._eval_objective is not None and not self._eval_objective.warm:
@@ -323,32 +403,45 @@ class LHTSTrainer(LanguageModelTrainer):
         loss = self.compute_loss(model, self._as_inputs(batch))
         if prediction_loss_only:
             return loss, None, None
-        output = model(batch.input_ids, batch.attention_mask, long_horizon_temperature=batch.temperatures.tolist())
-        return loss, output.logits, batch.labels
+        first = torch.searchsorted(batch.owners, batch.owners.unique())
+        temperatures = batch.temperatures[first].tolist()
+        output = model(batch.input_ids[first], batch.attention_mask[first], long_horizon_temperature=temperatures)
+        return loss, output.logits, batch.labels[first]
 
     # What a checkpoint holds beyond the Trainer's own files
 
     def _run_record(self) -> Json:
         config = self.model.config
         schedule = self.schedule
+        own = ("num_particles", "fresh_pools") if self._choice.source.pooled else ()
+        names = ("estimator", "horizon", "length_policy", "neutral_repeats", "samples_per_prompt", *own)
         settings = {
-            **{name: getattr(self.args, name) for name in ("estimator", "horizon", "length_policy", "neutral_repeats")},
-            **{name: getattr(config, name) for name in ("myopic_skip", "start_token_id", "adapter", "lookahead_rank")},
             "sample_source": self.plan.source,
+            **{name: getattr(self.args, name) for name in names},
+            **{name: getattr(config, name) for name in ("myopic_skip", "start_token_id", "adapter", "lookahead_rank")},
             "temperatures": [round(value, 5) for value in (schedule.low, *schedule.centers.tolist(), schedule.high)],
         }
         fixed = {"base_model": config.base_model_checksums, "length_costs": config.length_costs}
-        return {"settings": settings, **fixed, **self._spent()}
+        return {"settings": settings, **fixed, **self._spent(), "earlier": self._earlier_runs}
 
     def _spent(self) -> dict[str, float]:
         return {"tokens": self.tokens_trained, "seconds": self._seconds_spent()}
+
+    def _spent_before(self) -> dict[str, float] | None:
+        """The steps, tokens and seconds of all the runs that trained this model before this one."""
+        last = (self.model.config.card or {}).get("training")
+        if last is None:
+            return None
+        return {name: last[name] + (last.get("earlier") or {}).get(name, 0) for name in ("steps", "tokens", "seconds")}
 
     def _describe_run(self, steps: int) -> None:
         """Record in the model what its card says of this run. What was measured on earlier weights is dropped."""
         config = self.model.config
         hardware = self._hardware()
-        settings = {name: getattr(self.args, name) for name in ("estimator", "neutral_repeats")}
+        settings = {"estimator": self.args.estimator, "neutral_repeats": int(self.args.neutral_repeats)}
         run = {**settings, "sample_source": self.plan.source, "steps": steps, **self._spent(), "hardware": hardware}
+        if self._earlier_runs is not None:
+            run["earlier"] = self._earlier_runs
         lasting = {key: value for key, value in (config.card or {}).items() if key in LASTING}
         config.card = {**lasting, "training": run, "chat": self._chat}
 
@@ -364,6 +457,7 @@ class LHTSTrainer(LanguageModelTrainer):
         self.model.config.length_costs = record["length_costs"]
         self.tokens_trained = record["tokens"]
         self._seconds = record["seconds"]
+        self._earlier_runs = record.get("earlier")
         self._objective.load_state_dict(statistics)
         self._mark_trained()
         self._describe_run(TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME)).global_step)

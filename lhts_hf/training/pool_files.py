@@ -1,0 +1,84 @@
+"""The stored form of a pool of particles: one JSON object, in a file of its own or in a data set's `pool` column."""
+
+import hashlib
+import json
+import math
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Self
+
+from ..lm.load_versions import check_version
+from ..options import check_whole, one_temperature
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+FORMAT_VERSION = 1
+POOL = "pool"  # the column
+_VERSION_KEY = "lhts_pool_version"
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    """What made a pool."""
+
+    model: str | None
+    vocabulary: str | None  # from `vocabulary_digest`
+    chat: bool  # whether the prompt went through a chat template
+    long_horizon_temperature: float
+    num_particles: int
+    length_policy: str
+    neutral_repeats: int
+    max_new_tokens: int
+
+
+@dataclass(frozen=True)
+class StoredPool:
+    """Weighted replies to one prompt, as token ids. They are tempered already, so they are no corpus."""
+
+    settings: PoolSettings
+    prompt: list[int]
+    replies: list[list[int]]  # each with its end token, if it reached one
+    weights: list[float]  # they sum to 1
+
+    def dumps(self) -> str:
+        return json.dumps({_VERSION_KEY: FORMAT_VERSION, **asdict(self)}, separators=(",", ":"))
+
+    @classmethod
+    def loads(cls, text: object, where: str) -> Self:
+        """Read and check a pool. `where` names it in errors."""
+        remedy = "Remove it, or write it again with `lhts generate --num_particles K --output FILE.jsonl`."
+        try:
+            record = json.loads(text)  # type: ignore[arg-type]
+            version = int(record.pop(_VERSION_KEY))
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise ValueError(f"{where}: the pool is missing or cut short. {remedy}") from None
+        check_version(version, FORMAT_VERSION, f"{where}: this pool")
+        try:
+            pool = cls(**{**record, "settings": PoolSettings(**record["settings"])})
+            pool._check()
+        except (LookupError, TypeError, ValueError) as error:
+            raise ValueError(f"{where}: the pool is damaged ({error}). {remedy}") from None
+        return pool
+
+    def _check(self) -> None:
+        one_temperature("long_horizon_temperature", self.settings.long_horizon_temperature)
+        for tokens in (self.prompt, *self.replies):
+            check_whole("a token id", min(tokens), 0)
+            check_whole("a token id", sum(tokens), 0)
+        if len(self.weights) != len(self.replies) or min(self.weights) < 0:
+            raise ValueError("each reply needs a weight of 0 or more")
+        if not math.isclose(sum(self.weights), 1, abs_tol=1e-3):
+            raise ValueError("its weights do not sum to 1")
+
+
+def is_pool(value: object) -> bool:
+    """Whether a cell holds a pool, whole or not. Other data may have a column of the same name."""
+    return isinstance(value, str) and _VERSION_KEY in value[:64]
+
+
+def vocabulary_digest(tokenizer: "PreTrainedTokenizerBase | None") -> str | None:
+    """A short hash of what each token id means. Added tokens, such as a pad token, are left out."""
+    if tokenizer is None:
+        return None
+    tokens = tokenizer.convert_ids_to_tokens(list(range(tokenizer.vocab_size)))
+    return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:16]
