@@ -17,11 +17,14 @@ class TemperatureSchedule:
     A set is drawn uniformly. A range is drawn with density proportional to |1/T - 1|, floored: the lookahead has that
     size, so a row near T = 1 teaches almost nothing.
 
-    A `coarse` range is drawn at six even steps, so that rows can share the passes over their prompts' opening, and by
-    the square of that density, which is what a row can gain in nats.
+    A `coarse` range is drawn at six even steps, so that rows can share the passes over their prompts' opening.
+    `by_gain` squares the density, which makes it what a row can gain in nats.
     """
 
-    def __init__(self, temperatures: Sequence[float], continuous: bool, coarse: bool = False) -> None:
+    def __init__(
+        self, temperatures: Sequence[float], continuous: bool, coarse: bool = False, by_gain: bool = False
+    ) -> None:
+        self.coarse = coarse
         self.low = min(temperatures)
         self.high = max(temperatures)
         self.strongest = max(self.low, self.high, key=lambda temperature: abs(1 / temperature - 1))
@@ -30,7 +33,7 @@ class TemperatureSchedule:
                 self.low, self.high, _COARSE_POINTS if coarse else _GRID_POINTS, dtype=torch.float64
             )
             strength = (1 / self._grid - 1).abs()
-            density = strength.clamp(min=_DENSITY_FLOOR * float(strength.max())) ** (2 if coarse else 1)
+            density = strength.clamp(min=_DENSITY_FLOOR * float(strength.max())) ** (2 if by_gain else 1)
             self.centers = torch.linspace(self.low, self.high, 2 * RANGE_BINS + 1)[1::2]
         else:
             self._grid = torch.tensor(sorted(set(temperatures)), dtype=torch.float64)

@@ -11,11 +11,12 @@ from .configuration import LHTSConfig
 from .decode_torch import decode
 from .model_policy import Model
 from .model_prefix import Prompts, Rows
-from .sampling_traces import Completions, IndependentRows, Trace, completing
+from .sampling_rules import Rules
+from .sampling_traces import ForkingReplies, Replies
 
 LENGTH_POLICIES = ("stepwise", "neutral", "exact")
 CALIBRATION_SAMPLES = 16
-_GRID = (0.1, 0.25, 0.4, 0.55, 0.7, 0.8, 0.9, 1.1, 1.25, 1.5)
+COST_GRID = (0.1, 0.25, 0.4, 0.55, 0.7, 0.8, 0.9, 1.1, 1.25, 1.5)
 _STEPS = 32
 
 CostTable = dict[str, list[float]]  # `temperatures`, and their `costs`
@@ -32,7 +33,7 @@ def choose_length_policy(config: LHTSConfig | None, asked_for: str | None) -> st
 
 
 def calibrate_costs(
-    model: Model, prompts: Rows, grid: Sequence[float] = _GRID, count: int = CALIBRATION_SAMPLES
+    model: Model, prompts: Rows, grid: Sequence[float] = COST_GRID, count: int = CALIBRATION_SAMPLES
 ) -> CostTable:
     """`measure_costs` for a model in torch, which is not changed."""
     run = partial(decode, p=model.reference())
@@ -40,7 +41,7 @@ def calibrate_costs(
 
 
 def measure_costs(
-    run: Callable[[IndependentRows, Prompts], Trace],
+    run: Callable[[ForkingReplies, Prompts], Replies],
     prompts: Rows,
     context_length: int | None,
     end_token_ids: Sequence[int],
@@ -58,7 +59,8 @@ def measure_costs(
         chosen = rows.repeat(len(part))
         temperatures = part.repeat_interleave(count)
         batch = Prompts(prompts.input_ids[chosen], prompts.attention_mask[chosen], temperatures)
-        samples = Completions(*run(completing(uniforms.repeat(len(part), 1), end_token_ids), batch).tables())
+        method = ForkingReplies(Rules(steps, end_token_ids), uniforms.repeat(len(part), 1)[:, None])
+        samples = run(method, batch).completions()
         totals = samples.log_normalizers.view(len(part), -1).sum(1)
         costs += (totals / samples.live.view(len(part), -1).sum(1)).tolist()
     return {"temperatures": list(grid), "costs": costs}
@@ -71,14 +73,6 @@ def interpolate_costs(table: CostTable, temperatures: Tensor) -> Tensor:
     return torch.from_numpy(entropies).to(temperatures) * (1 - 1 / temperatures)
 
 
-def refine_costs(model: Model, prompts: Rows, table: CostTable, temperature: float) -> CostTable:
-    """Rescale `table` to agree, at one temperature, with a sample of each of many `prompts`."""
-    parts = [Rows(*part) for part in zip(*(tensor.split(2 * CALIBRATION_SAMPLES) for tensor in prompts), strict=True)]
-    found = [calibrate_costs(model, part, [temperature], 2 * CALIBRATION_SAMPLES)["costs"][0] for part in parts]
-    rough = float(interpolate_costs(table, torch.tensor([temperature])))
-    return {**table, "costs": [cost * float(np.mean(found)) / rough for cost in table["costs"]]} if rough else table
-
-
 def length_costs(config: LHTSConfig, temperatures: Tensor) -> Tensor:
     """mu_T as the config holds it, and 0 under the exact policy."""
     if config.length_policy == "exact" or config.length_costs is None:
@@ -88,8 +82,8 @@ def length_costs(config: LHTSConfig, temperatures: Tensor) -> Tensor:
 
 def grid_around(temperatures: Tensor) -> list[float]:
     """The temperatures of the usual grid that the costs at these are interpolated from."""
-    above = np.searchsorted(_GRID, temperatures.cpu().numpy())
-    return [_GRID[index] for index in np.unique(np.clip([above - 1, above], 0, len(_GRID) - 1))]
+    above = np.searchsorted(COST_GRID, temperatures.cpu().numpy())
+    return [COST_GRID[index] for index in np.unique(np.clip([above - 1, above], 0, len(COST_GRID) - 1))]
 
 
 def neutral_costs(model: Model, prompts: Rows, temperatures: Tensor) -> Tensor:

@@ -1,17 +1,19 @@
 """Sampling that records values of the caller's choice at every step, for calibration and for measurements."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .decode_loop import Extension, Prediction
+from .decode_pools import NO_TOKEN, Pool
 from .decode_torch import decode
-from .decode_vocabulary import draw, is_end, pick, temper
+from .decode_vocabulary import invert, is_end, temper
 from .model_policy import Policy
 from .model_prefix import Prompts
+from .sampling_rules import Rules
 
 # From a prediction, the running rows and the step's index: the tokens, then any values to keep for each row.
 Choose = Callable[[Prediction, Tensor, int], Sequence[Tensor]]
@@ -53,34 +55,76 @@ class IndependentRows:
 
 
 class Completions(NamedTuple):
-    """Sampled tokens, with all that p computed on the way. Each is (rows, steps, ...), and 0 where not live."""
+    """Sampled tokens, with all that p computed on the way. Each is (replies, steps, ...), and 0 where not live."""
 
     live: Tensor
     tokens: Tensor
+    forks: Tensor  # equal, within a step, for the replies to one prompt that agreed until then
     hidden: Tensor  # the state of p that the token was predicted from
     log_probs: Tensor  # log p(token)
-    log_normalizers: Tensor  # log S at the row's temperature
+    log_normalizers: Tensor  # log S at the prompt's temperature
     log_proposal: Tensor  # the token's log-probability where it was drawn from
     divergences: Tensor  # KL(q_T || m) at the step, or 0 with no q
 
 
-def completing(
-    uniforms: Tensor, end_token_ids: Sequence[int], myopic: bool = True, steered: bool = False
-) -> IndependentRows:
-    """The method of `sample_completions`, for any predictor. The tables of its trace are `Completions`."""
+class Replies(NamedTuple):
+    """The state of `ForkingReplies`."""
 
-    def choose(prediction: Prediction, running: Tensor, step: int) -> Sequence[Tensor]:
+    live: Pool
+    trace: Trace  # its `running` are the replies that have not ended
+    rows: Tensor  # the running row of each of those
+    owners: Tensor  # the prompt of each running row
+
+    def completions(self) -> Completions:
+        return Completions(*self.trace.tables())
+
+
+@dataclass
+class ForkingReplies:
+    """Independent replies, several to a prompt. Those that have agreed so far are one running row."""
+
+    rules: Rules
+    uniforms: Tensor  # (prompts, replies, steps)
+    myopic: bool = True  # draw from m, and not from p
+    on_policy: bool = False  # draw from q_T instead
+    branches: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.branches = self.uniforms.shape[1]
+
+    def init(self, prompts: Prompts) -> Replies:
+        count = len(prompts.input_ids)
+        live = Pool.empty(count, self.branches)
+        live.log_weights.zero_()
+        replies = torch.arange(count * self.branches)
+        return Replies(live, Trace(len(replies), replies, []), replies // self.branches, torch.arange(count))
+
+    def step(self, state: Replies, prediction: Prediction) -> tuple[Replies, Extension]:
+        live = state.live
+        trace = state.trace
+        device = prediction.log_p.device
         log_myopic, log_normalizers = temper(prediction.log_p, prediction.temperatures)
-        log_proposal = log_myopic if myopic and not steered else prediction.log_q
+        log_proposal = log_myopic if self.myopic and not self.on_policy else prediction.log_q
         proposal = log_proposal.exp()
-        tokens = draw(proposal, uniforms[running, step].to(proposal.device, non_blocking=True))
+        fractions = self.uniforms[state.owners, :, len(trace.steps)].to(device, non_blocking=True)
+        rows, places = torch.stack([state.rows, trace.running % self.branches]).to(device, non_blocking=True)
+        drawn = invert(proposal.cumsum(-1), fractions)[rows, places]
         divergences = torch.zeros_like(log_normalizers)
-        if steered:
-            divergences = proposal.mul_(log_proposal - log_myopic).sum(-1)
-        log_probs = pick(prediction.log_p, tokens)
-        return tokens, prediction.hidden, log_probs, log_normalizers, pick(log_proposal, tokens), divergences
+        if self.on_policy:
+            divergences = log_myopic.sub_(log_proposal).mul_(proposal).sum(-1).neg_()
+        scores = (prediction.log_p[rows, drawn], log_normalizers[rows], log_proposal[rows, drawn], divergences[rows])
+        steps = [*trace.steps, (trace.running, (drawn, rows, prediction.hidden[rows], *scores))]
 
-    return IndependentRows(choose, uniforms.shape[1], end_token_ids)
+        tokens = drawn.cpu()  # the step's one wait for the device
+        by_slot = torch.full(live.filled.shape, NO_TOKEN).masked_scatter(live.filled, tokens)
+        live = live.extend(by_slot, live.log_weights, live.log_probs)
+        ends = self.rules.ends(live, torch.arange(self.branches).expand_as(by_slot))
+        going = ~ends[live.filled]
+        size = proposal.shape[1]
+        children, new_rows = (state.rows * size + tokens)[going].unique(return_inverse=True)
+        parents = children // size
+        after = Replies(live.only(~ends), Trace(trace.rows, trace.running[going], steps), new_rows, state.owners[parents])
+        return after, Extension(parents, children % size)
 
 
 def sample_completions(
@@ -90,6 +134,13 @@ def sample_completions(
     end_token_ids: Sequence[int],
     myopic: bool = True,
     q: Policy | None = None,
+    should_stop: Callable[[Pool, Tensor], Tensor] | None = None,
 ) -> Completions:
-    """Continue `prompts` by a token for each column of `uniforms`: from `q` if given, else from m or from p."""
-    return Completions(*decode(completing(uniforms, end_token_ids, myopic, q is not None), prompts, p, q).tables())
+    """Continue `prompts` by a token for each column of `uniforms`: from `q` if given, else from m or from p.
+
+    `uniforms` is (prompts, steps), or for several replies to each prompt (prompts, replies, steps).
+    """
+    uniforms = uniforms.reshape(len(uniforms), -1, uniforms.shape[-1])
+    rules = Rules(uniforms.shape[2], end_token_ids, should_stop=should_stop)
+    method = ForkingReplies(rules, uniforms, myopic, on_policy=q is not None)
+    return decode(method, prompts, p, q).completions()

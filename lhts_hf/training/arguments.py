@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from transformers import TrainingArguments
 
 from ..options import option
-from .options import LHTSOptions
+from .options import LHTSOptions, Unset
 
 _REFUSED = {
     "label_smoothing_factor": "it would change the target",
@@ -22,7 +22,8 @@ _REFUSED = {
 class LHTSTrainingArguments(LHTSOptions, TrainingArguments):
     """`TrainingArguments` with the settings of LHTS, which docs/training.md lists."""
 
-    learning_rate: float | None = option(None, "By default 1.5e-3 with LoRA (6e-4 on own samples), else 1e-4.")  # type: ignore[assignment]
+    learning_rate: float | None = option(None, "By default the sample source's with LoRA, else 1e-4.")  # type: ignore[assignment]
+    per_device_train_batch_size: int = option(Unset(8), "Rows or prompts. On the base model's samples, 64 by default.")
 
     def __post_init__(self) -> None:
         self.check_lhts_options()

@@ -10,7 +10,7 @@ import torch
 from ..data.preparing import collate
 from ..data.tokenizing import Row
 from ..lm.particles_length import CALIBRATION_SAMPLES, COST_GRID, CostTable, calibrate_costs, interpolate_costs
-from .batches import BatchMaker
+from .batch_maker import BatchMaker
 
 _TEMPERATURES_AT_ONCE = 2
 _REFINING_PROMPTS = 128
@@ -24,9 +24,9 @@ def calibrate(batches: BatchMaker, rows: Iterable[Row], say: Callable[[str], Non
     Over a long horizon an error in the cost moves the outputs' length. So for the sources that look far ahead, the
     table is then rescaled to agree with a sample of each of many prompts, at the T that has the most to gain.
     """
-    is_far_sighted = batches.source.on_policy or batches.source.pooled
+    is_far_sighted = batches.source.is_far_sighted
     first = list(islice(rows, _REFINING_PROMPTS if is_far_sighted else CALIBRATION_SAMPLES))
-    strongest = batches.schedule.strongest
+    strongest = batches.scorer.schedule.strongest
     parts = [
         (first[:CALIBRATION_SAMPLES], COST_GRID[begin : begin + _TEMPERATURES_AT_ONCE], CALIBRATION_SAMPLES)
         for begin in range(0, len(COST_GRID), _TEMPERATURES_AT_ONCE)

@@ -106,7 +106,7 @@ class DurableTrainer(Trainer):
     def _restore(self, folder: Path, record: Json, statistics: dict[str, Tensor]) -> None:
         raise NotImplementedError
 
-    def _adopt_defaults(self, record: Json) -> None:
+    def _adopt_defaults(self, folder: Path, record: Json) -> None:
         """Before a checkpoint is checked: take from its record the settings that this run left to their defaults."""
 
     def _read_checkpoint(self, folder: Path) -> tuple[Json, dict[str, Tensor]]:
@@ -203,7 +203,7 @@ class DurableTrainer(Trainer):
         if resume:
             checkpoint = existing[-1] if resume is True else Path(resume).resolve()
             record, statistics = self._read_checkpoint(checkpoint)
-            self._adopt_defaults(record)
+            self._adopt_defaults(checkpoint, record)
         self._data_order = {**data_order(self.args, self.train_dataset), "train_dataset": self._hash_data()}
         if checkpoint:
             self._check_settings(checkpoint, record.get("data_order", {}), self._data_order)

@@ -27,8 +27,8 @@ from ..lm.model_network import Network
 from ..lm.model_probes import check_separable
 from ..model import LHTSForCausalLM, load_model
 from .lora_targets import with_usable_targets
+from .sources import MYOPIC, SampleSource
 
-DEFAULT_LOOKAHEAD_RANK = 64
 
 
 def as_lhts_model(model: ModelOrName, tokenizer: PreTrainedTokenizerBase | None = None) -> LHTSForCausalLM:
@@ -52,9 +52,13 @@ def as_lhts_model(model: ModelOrName, tokenizer: PreTrainedTokenizerBase | None 
 
 
 def prepare_model(
-    model: LHTSForCausalLM, ref_model: ModelOrName | None, peft_config: LoraConfig | None, lookahead_rank: int | None
+    model: LHTSForCausalLM,
+    ref_model: ModelOrName | None,
+    peft_config: LoraConfig | None,
+    lookahead_rank: int | None,
+    source: SampleSource = MYOPIC,
 ) -> None:
-    """Fix which model p is, and add what is to be trained."""
+    """Fix which model p is, and add what is to be trained. `source` has the default of `lookahead_rank`."""
     config = model.config
     language_model = model.language_model
     started = config.kind != "untrained"
@@ -115,11 +119,19 @@ def prepare_model(
         model.set_reference(_frozen(reference, language_model))
         config.base_finetuned = True
     if lookahead_rank is None:
-        lookahead_rank = 0 if settings is None or not config.myopic_skip else DEFAULT_LOOKAHEAD_RANK
-    if lookahead_rank:
-        has_bias = any(isinstance(part, nn.LayerNorm) and part.bias is not None for part in language_model.modules())
-        config.lookahead_is_linear = not has_bias  # so that `lhts export` can fold it
-        model.add_lookahead(lookahead_rank)
+        lookahead_rank = source.lookahead_rank if settings is not None and config.myopic_skip else 0
+    set_lookahead(model, lookahead_rank)
+
+
+def set_lookahead(model: LHTSForCausalLM, rank: int) -> None:
+    """Give a model that has not been trained yet a lookahead term of this rank, or with 0 none."""
+    model.lookahead = None
+    model.config.lookahead_rank = 0
+    if rank:
+        parts = model.language_model.modules()
+        has_bias = any(isinstance(part, nn.LayerNorm) and part.bias is not None for part in parts)
+        model.config.lookahead_is_linear = not has_bias  # so that `lhts export` can fold it
+        model.add_lookahead(rank)
 
 
 def _frozen(reference: Network, trained: nn.Module) -> Network:

@@ -15,8 +15,10 @@ from ..core.estimators import (
 )
 from ..core.statistics import Reduce, RunningMean
 from ..lm.model_policy import Policy
-from .batches import Batch, BatchMaker
+from .batches import Batch
 from .options import LHTSOptions
+from .scoring import Scorer
+from .sources import SampleSource
 
 _SCALE_FLOOR = 0.1
 _WARM_UP_BATCHES = 64  # bounds the memory of the warm-up under heavy gradient accumulation
@@ -25,18 +27,19 @@ _WARM_UP_BATCHES = 64  # bounds the memory of the warm-up under heavy gradient a
 class Objective:
     """With `normalize`, each temperature's loss is divided by its running scale, if there are several."""
 
-    def __init__(self, options: LHTSOptions, batches: BatchMaker, normalize: bool) -> None:
+    def __init__(self, options: LHTSOptions, source: SampleSource, scorer: Scorer, normalize: bool) -> None:
         self.options = options
-        self.batches = batches
+        self.source = source
+        self.scorer = scorer
         self.warm = False
-        bins = len(batches.schedule.centers)
+        bins = len(scorer.schedule.centers)
         horizon = options.horizon
-        width = batches.model.reference().network.get_output_embeddings().weight.shape[1]
+        width = scorer.model.reference().network.get_output_embeddings().weight.shape[1]
         self.estimator: Estimator
-        if batches.source.pooled:
+        if source.pooled:
             self.estimator = PoolEstimator()
-        elif batches.source.on_policy:
-            self.estimator = PolicyGradientEstimator(horizon, batches.max_new_tokens, width)
+        elif source.on_policy:
+            self.estimator = PolicyGradientEstimator(horizon, scorer.max_new_tokens, width)
         elif options.estimator == "paper":
             self.estimator = PaperEstimator(horizon, options.log_weight_clip)
         else:
@@ -45,30 +48,39 @@ class Objective:
         self.normalize = normalize and bins > 1 and self.estimator.needs_scale
         self.statistics = {**self.estimator.statistics, "scale": self.scale}
 
-    def warm_up(self, batches: list[Batch], reduce: Reduce) -> Tensor:
-        """Start every temperature's baseline and scale from `batches`. Returns p's hidden states for them."""
+    def warm_up(self, batches: list[Batch], reduce: Reduce) -> None:
+        """Start every temperature's baseline and scale from `batches`."""
         self.warm = True
-        if self.batches.source.pooled:  # pools have no baseline
-            return torch.cat([self.batches.hidden(batch) for batch in batches[:_WARM_UP_BATCHES]])
+        if self.source.pooled:  # pools have no baseline
+            return
         scored = []
-        hidden = []
         for batch in batches[:_WARM_UP_BATCHES]:
-            at_bins, entropies = self.batches.scores_at_each_bin(batch)
+            at_bins, entropies = self.scorer.scores_at_each_bin(batch)
             for scores, entropy in zip(at_bins, entropies, strict=True):
                 size = entropy if self.estimator.tempered_teacher else -scores.log_probs[scores.segments.live]
                 self.scale.observe(size, scores.per_token(scores.bins))
             scored += at_bins
-            hidden.append(at_bins[0].hidden)
-        copies = len(self.batches.schedule.centers)  # each token was seen at every temperature, and counts once
+        copies = len(self.scorer.schedule.centers)  # each token was seen at every temperature, and counts once
         self.estimator.warm_up(scored, lambda sums: reduce(sums) / copies)
         self.scale.commit(lambda sums: reduce(sums) / copies)
-        return torch.cat(hidden)
+
+    def calibrate_lookahead(self, batches: list[Batch], reduce: Reduce) -> None:
+        """Set the units of the model's lookahead term, if it has one, from p's states on `batches`."""
+        model = self.scorer.model
+        if model.lookahead is None:
+            return
+        hidden = torch.cat([self.scorer.hidden(batch) for batch in batches[:_WARM_UP_BATCHES]]).float()
+        sums = torch.stack([torch.ones_like(hidden).sum(0), hidden.sum(0), hidden.square().sum(0)])
+        count, total, squares = reduce(sums)
+        mean = total / count.clamp(min=1)
+        std = (squares / count.clamp(min=1) - mean**2).clamp(min=0).sqrt()
+        model.lookahead.calibrate(mean, std, model.reference().network.get_output_embeddings().weight)
 
     def loss(self, policy: Policy, batch: Batch, scores: Scores, weights: Weights) -> TokenLosses:
         """The summed loss. This must run inside `model.forward`."""
         hidden, states = batch.hidden_states(policy)
-        if self.batches.model.config.kind == "adapter":
-            head = self.batches.reference().head
+        if self.scorer.model.config.kind == "adapter":
+            head = self.scorer.reference().head
         else:
             # FSDP gathers and reduces the output layer's weights only around a call of that layer.
             hidden = hidden + policy.network.get_output_embeddings()(hidden[:0]).sum()
@@ -77,9 +89,9 @@ class Objective:
         readers = states.new_zeros(len(hidden)).scatter_reduce_(0, states, torch.arange(len(states)), "amax")
         temperatures = scores.per_token(scores.temperatures)[readers].to(hidden.device)
         teacher = None
-        if self.options.kl_beta or not self.batches.source.pooled:
+        if self.options.kl_beta or not self.source.pooled:
             sharpening = 1 / temperatures if self.estimator.tempered_teacher else torch.ones_like(temperatures)
-            teacher = Distribution(self.batches.logits, scores.hidden[readers], sharpening)
+            teacher = Distribution(self.scorer.logits, scores.hidden[readers], sharpening)
         scale = batch.token_shares
         if self.normalize:
             scale = scale / self.scale.means(scores.per_token(scores.bins), default=1).clamp(min=_SCALE_FLOOR)

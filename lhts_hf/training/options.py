@@ -10,12 +10,24 @@ from .sources import MODEL, SOURCES, SampleSource
 
 _NEUTRAL_REPEATS = 2
 _NUM_PARTICLES = 8
-# What a checkpoint was trained with if it does not record the setting.
-UNRECORDED = {"neutral_repeats": 0, "samples_per_prompt": 1}
+_LEAST = {
+    "horizon": 1,
+    "max_length": 2,
+    "max_new_tokens": 1,
+    "prompt_length": 0,
+    "lookahead_rank": 0,
+    "chunk_size": 1,
+    "neutral_repeats": 0,
+    "samples_per_prompt": 1,
+    "num_particles": 1,
+}
 
 
-class _Unset(int):
+class Unset(int):
     """A default that can be told from the same number given on purpose."""
+
+
+_Unset = Unset  # the name in stored training_args.bin
 
 
 @dataclass
@@ -27,7 +39,7 @@ class LHTSOptions:
         "on particles, else 0.7 to 1.1.",
     )
     horizon: int = option(
-        _Unset(3),
+        Unset(3),
         "Tokens that each weight covers, its own included. 1 is myopic temperature. On the model's own samples, the "
         f"default is {MODEL.horizon} instead.",
     )
@@ -43,11 +55,11 @@ class LHTSOptions:
         choices=tuple(SOURCES),
     )
     samples_per_prompt: int = option(
-        _Unset(1),
+        Unset(1),
         "Replies sampled for each prompt of a batch, which is run once for all. On the model's own samples, the "
         f"default is {MODEL.samples_per_prompt} instead.",
     )
-    num_particles: int = option(_Unset(_NUM_PARTICLES), "The size of each prompt's pool, when training on particles.")
+    num_particles: int = option(Unset(_NUM_PARTICLES), "The size of each prompt's pool, when training on particles.")
     fresh_pools: bool = option(
         False, "Make new pools at each step, steered by the model as it learns. By default each is made once and kept."
     )
@@ -55,7 +67,7 @@ class LHTSOptions:
         "neutral", "`exact` is p^(1/T) itself, which favours early stops at T < 1.", choices=("neutral", "exact")
     )
     neutral_repeats: int = option(
-        _Unset(_NEUTRAL_REPEATS),
+        Unset(_NEUTRAL_REPEATS),
         "Give no bonus for what follows a repeated n-gram of this size. 0 keeps the target exact, and is the default "
         "with the paper's estimator or the exact length policy.",
     )
@@ -63,18 +75,21 @@ class LHTSOptions:
         None, "Tokens in a row, the prefix included. By default the model's context, up to 1,024."
     )
     max_new_tokens: int | None = option(None, "Tokens sampled for each row. By default 48, if the context allows.")
+    stop_strings: list[str] | None = option(None, "Texts that end a sampled reply. The command's flag is --stop.")
     prompt_length: int = option(11, "When sampling, a row with no prompt gives this many of its first tokens as one.")
     lookahead_rank: int | None = option(
-        None, "Rank of the lookahead term before the output layer. By default 64 with LoRA, and 0, for none, without."
+        None,
+        "Rank of the lookahead term before the output layer. By default 0, for none, but 64 with LoRA on a corpus or "
+        "on the base model's samples.",
     )
     chunk_size: int = option(128, "Tokens whose logits are held at once. It affects only memory and speed.")
     disable_dropout: bool = option(True, "Switch off the base model's dropout in the trained model too.")
-    score_cache_dir: str | None = option(None, "Keep the reference's states for corpus rows, and pools, in this folder for other runs.")
+    score_cache_dir: str | None = option(None, "A folder that keeps pools, and p's states on a corpus, for other runs.")
     overwrite_output_dir: bool = option(False, "Replace the model and checkpoints that `output_dir` already holds.")
 
     def is_given(self, name: str) -> bool:
         """Whether the user chose this setting, for those whose default depends on the sample source."""
-        return not isinstance(getattr(self, name), _Unset | None)
+        return not isinstance(getattr(self, name), Unset | None)
 
     def fill_defaults(self, source: SampleSource, kept: Mapping[str, Any]) -> None:
         """Set what was not given: to `kept`, which are a resumed run's or a pool file's, or else to suit `source`."""
@@ -84,10 +99,11 @@ class LHTSOptions:
             "neutral_repeats": 0 if is_plain_target else _NEUTRAL_REPEATS,
             "samples_per_prompt": source.samples_per_prompt,
             "num_particles": _NUM_PARTICLES,
+            "per_device_train_batch_size": source.batch_size,
         }
         for name, value in defaults.items():
-            if not self.is_given(name):
-                setattr(self, name, _Unset(kept.get(name, value)))
+            if hasattr(self, name) and not self.is_given(name):
+                setattr(self, name, Unset(kept.get(name, value)))
 
     def check_lhts_options(self) -> None:
         for name, spec in LHTSOptions.__dataclass_fields__.items():
@@ -108,9 +124,12 @@ class LHTSOptions:
         source = SOURCES.get(self.sample_source or "")
         if source is not None:
             self.fill_defaults(source, {})
-        least = {"horizon": 1, "max_length": 2, "max_new_tokens": 1, "prompt_length": 0, "lookahead_rank": 0}
-        for name, bound in {**least, "chunk_size": 1, "neutral_repeats": 0, "samples_per_prompt": 1, "num_particles": 1}.items():
-            check_whole(name, getattr(self, name), bound)
+        for name, least in _LEAST.items():
+            check_whole(name, getattr(self, name), least)
+        if isinstance(self.stop_strings, str):
+            self.stop_strings = [self.stop_strings]
+        if not all(isinstance(text, str) and text for text in self.stop_strings or ()):
+            raise ValueError(f"`stop_strings` must hold texts that are not empty, not {self.stop_strings!r}.")
         if not self.log_weight_clip > 0:
             raise ValueError(f"`log_weight_clip` must be above 0, or inf for none, not {self.log_weight_clip!r}.")
         if not 0 <= self.kl_beta < math.inf:

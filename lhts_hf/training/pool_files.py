@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Self
 
 from ..lm.load_versions import check_version
@@ -11,6 +12,10 @@ from ..options import check_whole, one_temperature
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+    from ..inference.llm import LLM
+    from ..inference.replies import Prompt, Reply
+    from ..lm.sampling_params import SamplingParams
 
 FORMAT_VERSION = 1
 POOL = "pool"  # the column
@@ -29,6 +34,7 @@ class PoolSettings:
     length_policy: str
     neutral_repeats: int
     max_new_tokens: int
+    stop: list[str]
 
 
 @dataclass(frozen=True)
@@ -71,11 +77,32 @@ class StoredPool:
             raise ValueError("its weights do not sum to 1")
 
 
+def pool_cell(llm: "LLM", prompt: "Prompt", params: "SamplingParams", reply: "Reply") -> str | None:
+    """What goes in the column `POOL` beside a reply, from any engine. None if its sampler has no particles."""
+    params = llm.resolve(params)
+    if not params.kind.has_particles:
+        return None
+    settings = PoolSettings(
+        model=llm.backend.name,
+        vocabulary=vocabulary_digest(llm.tokenizer),
+        chat=prompt.is_chat,
+        long_horizon_temperature=params.long_horizon_temperature or 1.0,
+        num_particles=params.branches,
+        length_policy=str(params.length_policy),
+        neutral_repeats=params.neutral_repeats or 0,
+        max_new_tokens=params.max_new_tokens,
+        stop=list(params.stop),
+    )
+    members = reply.pool
+    return StoredPool(settings, prompt.tokens, [one.tokens for one in members], [one.weight for one in members]).dumps()
+
+
 def is_pool(value: object) -> bool:
     """Whether a cell holds a pool, whole or not. Other data may have a column of the same name."""
     return isinstance(value, str) and _VERSION_KEY in value[:64]
 
 
+@lru_cache(maxsize=1)
 def vocabulary_digest(tokenizer: "PreTrainedTokenizerBase | None") -> str | None:
     """A short hash of what each token id means. Added tokens, such as a pad token, are left out."""
     if tokenizer is None:

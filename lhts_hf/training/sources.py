@@ -1,6 +1,6 @@
-"""The sample sources: where a run's completions come from, and the defaults that suit each. This imports no torch."""
+"""The sample sources: where a run's replies come from, and the defaults that suit each. This imports no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -9,38 +9,40 @@ class SampleSource:
 
     name: str
     summary: str  # completes "Training on ..."
-    samples: bool = True  # it writes the completions, and reads only prompts from the data
+    samples: bool = True  # it writes the replies, and reads only prompts from the data
     tempered: bool = True  # those are drawn at the row's T, and so are no samples of p
     on_policy: bool = False  # they are drawn from the model as it learns
     pooled: bool = False  # they are weighted pools of particles
-    coarse: bool = False  # a range of T is drawn at a few steps, so that prompts share their opening
+
     horizon: int = 3
     temperature_range: tuple[float, float] = (0.7, 1.1)
+    batch_size: int = 8
     samples_per_prompt: int = 1
     lora_learning_rate: float = 1.5e-3
+    lookahead_rank: int = 64  # with LoRA
+
+    @property
+    def is_far_sighted(self) -> bool:
+        """Whether it learns from all or most of a reply at once, and not from a few tokens ahead."""
+        return self.on_policy or self.pooled
 
 
 CORPUS = SampleSource(
     "corpus", "the data's own text and answers, as if the base model had written them", samples=False, tempered=False
 )
-REFERENCE = SampleSource("reference", "samples of the base model", tempered=False)
-MYOPIC = SampleSource("myopic", "samples of the base model at ordinary temperature")
+REFERENCE = SampleSource("reference", "samples of the base model", tempered=False, batch_size=64)
+MYOPIC = SampleSource("myopic", "samples of the base model at ordinary temperature", batch_size=64)
 MODEL = SampleSource(
     "model",
     "the model's own samples",
     on_policy=True,
-    coarse=True,
     horizon=16,
     temperature_range=(0.5, 1.0),
     samples_per_prompt=4,
-    lora_learning_rate=6e-4,
+    lora_learning_rate=7.5e-4,
+    lookahead_rank=0,  # so that the result is a plain adapter
 )
-PARTICLES = SampleSource(
-    "particles",
-    "weighted pools of particles",
-    pooled=True,
-    coarse=True,
-    temperature_range=(0.5, 1.0),
-    lora_learning_rate=6e-4,
+PARTICLES = replace(
+    MODEL, name="particles", summary="weighted pools of particles", on_policy=False, pooled=True, samples_per_prompt=1
 )
 SOURCES = {source.name: source for source in (CORPUS, REFERENCE, MYOPIC, MODEL, PARTICLES)}

@@ -1,14 +1,11 @@
 """`LHTSTrainer`."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import datasets
 import torch
 from peft import LoraConfig
 from torch import Tensor
@@ -17,31 +14,28 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerState,
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import align_special_tokens
 
-from ..data.preparing import as_dataset, collate, first_row, tokenize_dataset
+from ..data.preparing import collate
 from ..data.tokenizing import TEMPERATURE
 from ..files import Json
-from ..hub.card import LASTING
 from ..hub.tokenizers_by_name import check_tokenizer, find_tokenizer, own_tokenizer
 from ..lm.load_base import ModelOrName
-from ..model import LHTSForCausalLM
 from .arguments import LHTSTrainingArguments
-from .batches import Batch, BatchMaker, Collated
+from .batch_maker import BatchMaker
+from .batches import Batch, Collated
 from .calibration import calibrate
-from .data_setup import check_pool_settings, choose_schedule, choose_source, plan_data
+from .checks import check_setup, check_temperatures, explain_non_finite
 from .durable import check_arguments
 from .model_files import LanguageModelTrainer
-from .model_setup import as_lhts_model, disable_dropout, fuse_activations, prepare_model
+from .model_setup import as_lhts_model, disable_dropout, fuse_activations, prepare_model, set_lookahead
 from .monitor import Monitor
 from .objective import Objective
-from .options import UNRECORDED
-from .pool_files import POOL, PoolSettings, vocabulary_digest
-from .pools import FOLDER, POOL_COLUMNS, CollatorWithPools, PoolMaker, number_copies, pool_rows, pool_settings
-from .score_cache import ScoreCache
+from .plan import Plan
+from .pool_rows import POOL_COLUMNS, CollatorWithPools
+from .run_record import describe_run, earlier_costs, resumed_settings, settings_of
 
 # Separate streams of random numbers
 _TRAINING = 0
 _EVALUATION = 1
-_STEPS_PER_SAMPLED_EPOCH = 100
 _FULL_LEARNING_RATE = 1e-4
 
 
@@ -97,96 +91,41 @@ class LHTSTrainer(LanguageModelTrainer):
         if tokenizer is not None:  # `Trainer.train` does this too, but the rows are tokenized before that
             align_special_tokens(model, tokenizer)
 
-        self.args = args
-        self._vocabulary = vocabulary_digest(tokenizer)
-        self._given_pools = pool_settings(train_dataset)
-        if self._given_pools is not None:
-            self._data = pool_rows(train_dataset, model, self._vocabulary)
-        else:
-            self._data = None if train_dataset is None else as_dataset(train_dataset)
-        self._choice = choose_source(args, self._data)
-        self.plan = plan_data(args, self._choice.source, model, tokenizer, None if self._given_pools else self._data)
-        self._chat = False
-        if self._data is None:
-            rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size * _STEPS_PER_SAMPLED_EPOCH
-            starts = [model.config.empty_prompt] * rows
-            train_dataset = datasets.Dataset.from_dict({"input_ids": starts, "labels": starts})
-        elif self._given_pools is not None:
-            self._chat = self._given_pools.chat
-            train_dataset = self._data if self._choice.source.pooled else self._data.remove_columns([POOL, TEMPERATURE])
-        else:
-            self._chat = bool(first_row(self._data).get("messages") and getattr(tokenizer, "chat_template", ""))
-            train_dataset = self._tokenized(self._data, model, endless=True)
-        eval_dataset = self._tokenized(eval_dataset, model)
-
-        prepare_model(model, ref_model, peft_config, args.lookahead_rank)
+        self.plan = Plan(args, model, tokenizer, train_dataset)
+        eval_dataset = self.plan.tokenized(eval_dataset)
+        source = self.plan.choice.source
+        self._has_default_lookahead = args.lookahead_rank is None and model.config.kind == "untrained"
+        prepare_model(model, ref_model, peft_config, args.lookahead_rank, source)
         if args.disable_dropout:
             disable_dropout(model)
         for network in (model, model.reference().network):
             fuse_activations(network)
         if args.learning_rate is None:
-            has_adapter = model.config.kind == "adapter"
-            args.learning_rate = self._choice.source.lora_learning_rate if has_adapter else _FULL_LEARNING_RATE
-        if self.args.accelerator_config.dispatch_batches is None:  # dispatching joins batches, whose widths differ
-            self.args.accelerator_config.dispatch_batches = False
+            args.learning_rate = source.lora_learning_rate if model.config.kind == "adapter" else _FULL_LEARNING_RATE
+        if args.accelerator_config.dispatch_batches is None:  # dispatching joins batches, whose widths differ
+            args.accelerator_config.dispatch_batches = False
         collator = CollatorWithPools(data_collator or collate)
-        super().__init__(model, args, collator, train_dataset, eval_dataset, tokenizer, **kwargs)
-        self._set_up({})
-        self._check_setup()
+        super().__init__(model, args, collator, self.plan.rows, eval_dataset, tokenizer, **kwargs)
+        self._follow_plan()
         self._eval_objective: Objective | None = None
         self._eval_rows = 0
         self.tokens_trained = 0  # over all resumes. A token that sampled replies share counts once.
-        self._earlier_runs = self._spent_before()
+        self._earlier_runs = earlier_costs(model.config)
         self.add_callback(_AfterOptimizerStep(self._commit_step))
 
-    def _set_up(self, resumed: Json) -> None:
-        """Build all that depends on the sample source and its defaults. `resumed` are a checkpoint's settings."""
-        args = self.args
-        config = self.model.config
-        source = self._choice.source
-        made = self._given_pools if source.pooled else None
-        if made is not None:
-            check_pool_settings(args, made)
-            self.plan.max_new_tokens = made.max_new_tokens
-        args.fill_defaults(source, resumed if made is None else asdict(made))
-        config.length_policy = args.length_policy if made is None else made.length_policy
-        self.plan.source = source.name
-        self.train_dataset = number_copies(self.train_dataset, source.pooled)
-        self.schedule = choose_schedule(args, source, self.train_dataset, resumed)
-        self._batches = BatchMaker(self.model, self.schedule, source, args, self.plan.max_new_tokens)
-        if source.pooled:
-            settings = made or PoolSettings(
-                model=config.base_model_name_or_path,
-                vocabulary=self._vocabulary,
-                chat=self._chat,
-                long_horizon_temperature=1.0,
-                num_particles=int(args.num_particles),
-                length_policy=args.length_policy,
-                neutral_repeats=int(args.neutral_repeats),
-                max_new_tokens=self.plan.max_new_tokens,
-            )
-            folder = None if args.fresh_pools else Path(args.score_cache_dir or args.output_dir, FOLDER)
-            self._batches.pool_maker = PoolMaker(self.model, settings, folder, args.mixed_precision)
-        elif args.score_cache_dir is not None:
-            self._batches.cache = ScoreCache(args.score_cache_dir, self.model.reference().network, args.mixed_precision)
-        self._objective = Objective(args, self._batches, normalize=True)
+    def _follow_plan(self) -> None:
+        """Build all that depends on the sample source and its defaults."""
+        check_setup(self, self.plan)
+        self.model.config.length_policy = self.plan.length_policy
+        self.train_dataset = self.plan.rows
+        self.schedule = self.plan.schedule
+        self._train_batch_size = self.args.train_batch_size
+        self._batches = BatchMaker.of(self.plan)
+        self._objective = Objective(self.args, self._batches.source, self._batches.scorer, normalize=True)
         self._monitor = Monitor(self.schedule.centers)
 
-    def _adopt_defaults(self, record: Json) -> None:
-        record["settings"] = {**UNRECORDED, **record["settings"]}
-        self._choice = choose_source(self.args, self._data, record["settings"])
-        self._set_up(record["settings"])
-        self._check_setup()
-
     def _before_training(self) -> None:
-        source, reason, other = self._choice
-        schedule = self.schedule
-        temperatures = f"from {schedule.low:g} to {schedule.high:g}" if schedule.low < schedule.high else f"= {schedule.low:g}"
-        horizon = f"{self.args.num_particles} particles" if source.pooled else f"horizon {self.args.horizon}"
-        self._say(
-            f'Training on {source.summary} (`sample_source="{source.name}"`; T {temperatures}, {horizon}), because '
-            f"{reason}. {other}".strip()
-        )
+        self._say(self.plan.announcement())
 
     def _say(self, text: str) -> None:
         if self.is_world_process_zero():
@@ -197,40 +136,6 @@ class LHTSTrainer(LanguageModelTrainer):
         self._monitor.commit(self._sum_over_processes)
         self._describe_run(self.state.global_step + 1)
 
-    def _check_setup(self) -> None:
-        """Refuse what can be seen only once accelerate has read its own configuration."""
-        if self.is_deepspeed_enabled or (self.is_fsdp_enabled and not self.accelerator.is_fsdp2):
-            raise ValueError("DeepSpeed and FSDP1 are not supported. Use DDP, or FSDP with `fsdp_version: 2`.")
-        if (self.args.fsdp or os.environ.get("ACCELERATE_USE_FSDP") == "true") and not self.is_fsdp_enabled:
-            raise ValueError("`fsdp` was asked for, but accelerate would run without sharding. FSDP needs GPUs.")
-        if self.is_fsdp_enabled and self.model.config.kind == "adapter":
-            raise ValueError("FSDP with LoRA is not supported, as the reference stays whole on each device. Use DDP.")
-        if self.is_fsdp_enabled and (self._choice.source.on_policy or self.args.fresh_pools):
-            raise ValueError(
-                '`sample_source="model"` and `fresh_pools` cannot sample from sharded weights. Use DDP, or stored '
-                '"particles".'
-            )
-        if self.optimizer is not None:
-            known = {weight for group in self.optimizer.param_groups for weight in group["params"]}
-            if any(weight.requires_grad and weight not in known for weight in self.model.parameters()):
-                raise ValueError(
-                    "The optimizer in `optimizers` lacks some trained weights, such as those that the trainer adds. "
-                    "Pass `optimizer_cls_and_kwargs` instead."
-                )
-
-    def _tokenized(self, data: object, model: LHTSForCausalLM, endless: bool = False) -> Any:
-        source = self._choice.source
-        if data is None:
-            return None
-        if isinstance(data, dict):
-            return {name: self._tokenized(part, model) for name, part in data.items()}
-        if pool_settings(data) is not None:
-            if not source.samples:
-                raise ValueError("Pools are tempered already, so they cannot evaluate a run on a corpus. Give text.")
-            return pool_rows(data, model, self._vocabulary)
-        with self.args.main_process_first():
-            return tokenize_dataset(as_dataset(data), self.plan.tokenize, endless)
-
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
         self._signature_columns: list[str] = list(dict.fromkeys([*self._signature_columns, *POOL_COLUMNS]))
@@ -238,11 +143,11 @@ class LHTSTrainer(LanguageModelTrainer):
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
         known = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
         if not (eval_dataset is None or isinstance(eval_dataset, str) or any(eval_dataset is part for part in known)):
-            eval_dataset = self._tokenized(eval_dataset, self.model)
+            eval_dataset = self.plan.tokenized(eval_dataset)
         return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: object) -> DataLoader:
-        return super().get_test_dataloader(self._tokenized(test_dataset, self.model))
+        return super().get_test_dataloader(self.plan.tokenized(test_dataset))
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -276,7 +181,7 @@ class LHTSTrainer(LanguageModelTrainer):
     def _calibrate(self) -> None:
         """Fix the length costs, on the prompts of the first rows of the training data."""
         config = self.model.config
-        if config.length_policy == "neutral" and not config.length_costs:
+        if config.length_policy == "neutral" and not config.length_costs and self.plan.reads_length_costs:
             table = calibrate(self._batches, self.train_dataset, self._say)
             costs = torch.tensor(table["costs"], dtype=torch.float64)
             costs *= self.accelerator.process_index == 0  # every process takes the first one's values
@@ -312,30 +217,14 @@ class LHTSTrainer(LanguageModelTrainer):
 
     def _begin_training(self, batches: list[Batch]) -> None:
         """Before the first step: warm up the streaming state, and record in the model what it is trained for."""
-        schedule = self.schedule
-        for batch in batches:
-            if batch.temperatures.min() < schedule.low - 1e-5 or batch.temperatures.max() > schedule.high + 1e-5:
-                raise ValueError(
-                    f"A row's `{TEMPERATURE}` is outside {schedule.low:g} to {schedule.high:g}. Set `temperatures` "
-                    "or `temperature_range` to cover the values in the data."
-                )
+        check_temperatures(torch.cat([batch.temperatures for batch in batches]), self.plan)
         if self._objective.warm:
             return
         with self.accelerator.autocast():
-            hidden = self._objective.warm_up(batches, self._sum_over_processes).float()
-        if self.model.lookahead is not None and self.model.config.trained_temperatures is None:
-            sums = torch.stack([torch.ones_like(hidden).sum(0), hidden.sum(0), hidden.square().sum(0)])
-            count, total, squares = self._sum_over_processes(sums)
-            mean = total / count.clamp(min=1)
-            std = (squares / count.clamp(min=1) - mean**2).clamp(min=0).sqrt()
-            self.model.lookahead.calibrate(mean, std, self.model.reference().network.get_output_embeddings().weight)
-        self._mark_trained()
-
-    def _mark_trained(self) -> None:
-        self.model.config.trained_temperatures = [self.schedule.low, self.schedule.high]
-        self.model.config.horizon = self.plan.max_new_tokens if self._choice.source.pooled else int(self.args.horizon)
-        if self.schedule.low == self.schedule.high:
-            vars(self.model.generation_config)["long_horizon_temperature"] = self.schedule.low
+            self._objective.warm_up(batches, self._sum_over_processes)
+            if self.model.config.trained_temperatures is None:
+                self._objective.calibrate_lookahead(batches, self._sum_over_processes)
+        self._describe_run(self.state.global_step)
 
     # The loss
 
@@ -353,26 +242,18 @@ class LHTSTrainer(LanguageModelTrainer):
             self._begin_training([batch])
         objective = self._eval_objective or self._objective
         with self.accelerator.autocast():
-            scores = self._batches.scores(batch)
+            scores = self._batches.scorer.scores(batch)
         weights = objective.estimator.weights(scores)
         losses = model(_loss=lambda policy: objective.loss(policy, batch, scores, weights))
         if not losses.total.isfinite():
-            raise FloatingPointError(self._explain_non_finite(scores.log_normalizers, weights.importance))
+            step = self.state.global_step + 1
+            raise FloatingPointError(explain_non_finite(self.plan, step, scores.log_normalizers, weights.importance))
         if model.training:
             objective.observe(scores, losses)
             self._monitor.observe(scores.per_token(scores.bins), batch.token_shares, weights, losses)
         count = self._token_counts([batch])[0] if num_items_in_batch is None else num_items_in_batch
         loss = losses.total * (self.accelerator.num_processes / float(count))  # the processes' gradients are averaged
         return (loss, {"loss": loss}) if return_outputs else loss
-
-    def _explain_non_finite(self, log_normalizers: Tensor, importance: Tensor) -> str:
-        if not log_normalizers.isfinite().all():
-            cause = "The base model's own predictions are not finite: check its weights, and prefer `bf16` to `fp16`."
-        elif not importance.isfinite().all():
-            cause = f"The importance weights overflowed: lower `log_weight_clip` ({self.args.log_weight_clip:g})."
-        else:
-            cause = f"The likely cause is too high a `learning_rate` ({self.args.learning_rate:g}), or `fp16`."
-        return f"The loss is not finite at step {self.state.global_step + 1}. {cause} Saved checkpoints are intact."
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         super().log({**logs, **self._monitor.flush()} if "loss" in logs else logs, start_time)
@@ -381,7 +262,7 @@ class LHTSTrainer(LanguageModelTrainer):
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """Evaluate with baselines fitted to the first batch, so that `eval_loss` depends only on the weights."""
-        self._eval_objective = Objective(self.args, self._batches, normalize=False)
+        self._eval_objective = Objective(self.args, self._batches.source, self._batches.scorer, normalize=False)
         self._eval_rows = 0
         try:
             return super().evaluation_loop(*args, **kwargs)
@@ -410,43 +291,26 @@ class LHTSTrainer(LanguageModelTrainer):
 
     # What a checkpoint holds beyond the Trainer's own files
 
-    def _run_record(self) -> Json:
-        config = self.model.config
-        schedule = self.schedule
-        own = ("num_particles", "fresh_pools") if self._choice.source.pooled else ()
-        names = ("estimator", "horizon", "length_policy", "neutral_repeats", "samples_per_prompt", *own)
-        settings = {
-            "sample_source": self.plan.source,
-            **{name: getattr(self.args, name) for name in names},
-            **{name: getattr(config, name) for name in ("myopic_skip", "start_token_id", "adapter", "lookahead_rank")},
-            "temperatures": [round(value, 5) for value in (schedule.low, *schedule.centers.tolist(), schedule.high)],
-        }
-        fixed = {"base_model": config.base_model_checksums, "length_costs": config.length_costs}
-        return {"settings": settings, **fixed, **self._spent(), "earlier": self._earlier_runs}
-
-    def _spent(self) -> dict[str, float]:
-        return {"tokens": self.tokens_trained, "seconds": self._seconds_spent()}
-
-    def _spent_before(self) -> dict[str, float] | None:
-        """The steps, tokens and seconds of all the runs that trained this model before this one."""
-        last = (self.model.config.card or {}).get("training")
-        if last is None:
-            return None
-        return {name: last[name] + (last.get("earlier") or {}).get(name, 0) for name in ("steps", "tokens", "seconds")}
+    def _costs(self) -> Json:
+        return {"tokens": self.tokens_trained, "seconds": self._seconds_spent(), "earlier": self._earlier_runs}
 
     def _describe_run(self, steps: int) -> None:
-        """Record in the model what its card says of this run. What was measured on earlier weights is dropped."""
+        describe_run(self.plan, {"steps": steps, **self._costs(), "hardware": self._hardware()})
+
+    def _run_record(self) -> Json:
         config = self.model.config
-        hardware = self._hardware()
-        settings = {"estimator": self.args.estimator, "neutral_repeats": int(self.args.neutral_repeats)}
-        run = {**settings, "sample_source": self.plan.source, "steps": steps, **self._spent(), "hardware": hardware}
-        if self._earlier_runs is not None:
-            run["earlier"] = self._earlier_runs
-        lasting = {key: value for key, value in (config.card or {}).items() if key in LASTING}
-        config.card = {**lasting, "training": run, "chat": self._chat}
+        fixed = {"base_model": config.base_model_checksums, "length_costs": config.length_costs}
+        return {"settings": settings_of(self.plan), **fixed, **self._costs()}
 
     def _statistics(self) -> dict[str, Tensor]:
         return self._objective.state_dict()
+
+    def _adopt_defaults(self, folder: Path, record: Json) -> None:
+        resumed = resumed_settings(folder, record, self.plan)
+        if self._has_default_lookahead and resumed["lookahead_rank"] != self.model.config.lookahead_rank:
+            set_lookahead(self.model, resumed["lookahead_rank"])
+        self.plan.settle(resumed)
+        self._follow_plan()
 
     def _restore(self, folder: Path, record: Json, statistics: dict[str, Tensor]) -> None:
         own = self._run_record()
@@ -459,5 +323,4 @@ class LHTSTrainer(LanguageModelTrainer):
         self._seconds = record["seconds"]
         self._earlier_runs = record.get("earlier")
         self._objective.load_state_dict(statistics)
-        self._mark_trained()
         self._describe_run(TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME)).global_step)

@@ -1,34 +1,14 @@
-"""The choices that depend on the data as well as on the arguments."""
+"""Choosing a run's sample source from its arguments and its data, and refusing settings that do not suit it."""
 
 import os
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import datasets
-from transformers import PreTrainedTokenizerBase
-
-from ..core.temperatures import TemperatureSchedule
-from ..data.preparing import Prepared, first_row
-from ..data.tokenizing import TEMPERATURE, RowTokenizer, is_prompt_only
-from ..files import Json
-from ..inference.prompts import row_tokenizer
-from ..lm.model_prefix import check_context
-from ..model import LHTSForCausalLM
+from ..data.preparing import first_row
+from ..data.tokenizing import is_prompt_only
 from .options import LHTSOptions
 from .pool_files import PoolSettings
-from .pools import pool_settings
+from .pool_rows import pool_settings
 from .sources import CORPUS, MODEL, MYOPIC, PARTICLES, REFERENCE, SOURCES, SampleSource
-
-_DEFAULT_MAX_LENGTH = 1024
-_DEFAULT_NEW_TOKENS = 48
-_MAX_TEMPERATURE_SET = 16
-
-
-@dataclass
-class DataPlan:
-    source: str
-    max_new_tokens: int
-    tokenize: RowTokenizer
 
 
 class Choice(NamedTuple):
@@ -58,8 +38,8 @@ def _default_choice(options: LHTSOptions, data: Any, has_completions: bool) -> C
     return Choice(MODEL, "the rows are prompts with no answers", f"To train on a search instead, {_how(PARTICLES)}")
 
 
-def choose_source(options: LHTSOptions, data: Any, resumed: Json | None = None) -> Choice:
-    """The source that was asked for, else that of the run whose settings are `resumed`, else what suits the data."""
+def choose_source(options: LHTSOptions, data: Any, resumed: str | None = None) -> Choice:
+    """The source that was asked for, else that of the run that is `resumed`, else what suits the data."""
     asked_for = SOURCES.get(options.sample_source or "")
     has_pools = pool_settings(data) is not None
     has_completions = data is not None and not has_pools and not is_prompt_only(first_row(data))
@@ -79,7 +59,7 @@ def choose_source(options: LHTSOptions, data: Any, resumed: Json | None = None) 
         choice = Choice(PARTICLES, "the rows hold pools", f"To use only their prompts, {_how(MODEL)}")
     else:
         choice = _default_choice(options, data, has_completions)
-        earlier = SOURCES.get((resumed or {}).get("sample_source", ""))
+        earlier = SOURCES.get(resumed or "")
         if earlier is not None and earlier.samples and choice.source.samples:
             choice = Choice(earlier, "the run that is resumed did")
     _check_source(options, choice.source, has_pools)
@@ -92,6 +72,8 @@ def _check_source(options: LHTSOptions, source: SampleSource, has_pools: bool) -
         raise ValueError(f"`num_particles` and `fresh_pools` are for pools. Remove them, or {_how(PARTICLES)}")
     if options.is_given("samples_per_prompt") and (source.pooled or not source.samples):
         raise ValueError(f'`samples_per_prompt` does not apply to `sample_source="{source.name}"`. Remove it.')
+    if options.stop_strings and not source.samples:
+        raise ValueError(f"Stop strings end sampled replies, and a corpus has none. Remove them, or {_how(MODEL)}")
     if has_pools and source.pooled and options.fresh_pools:
         raise ValueError("The data holds its pools already. Remove `fresh_pools`, or give only the prompts.")
     if source.tempered and options.estimator == "paper":
@@ -109,43 +91,3 @@ def check_pool_settings(options: LHTSOptions, made: PoolSettings) -> None:
                 f"The pools were made with `{name}` = {getattr(made, name)!r}, not {value!r}. Remove that setting, or "
                 "make the pools again."
             )
-
-
-def plan_data(
-    options: LHTSOptions,
-    source: SampleSource,
-    model: LHTSForCausalLM,
-    tokenizer: PreTrainedTokenizerBase | None,
-    dataset: Prepared | None,
-) -> DataPlan:
-    limit = model.config.context_length
-    max_length = options.max_length or min(limit or _DEFAULT_MAX_LENGTH, _DEFAULT_MAX_LENGTH)
-    check_context(max_length, limit, "Lower `max_length`.")
-    room = max_length - 1 if dataset is None else max_length // 2  # prompts need their share
-    if source.samples and room < _DEFAULT_NEW_TOKENS and isinstance(dataset, datasets.Dataset):
-        prompt = row_tokenizer(model, tokenizer, max_length=max_length - room, prompt_length=options.prompt_length)
-        room = max_length - max(len(piece["input_ids"]) for row in dataset for piece in prompt(row))
-    new_tokens = (options.max_new_tokens or min(_DEFAULT_NEW_TOKENS, room)) if source.samples else 0
-    check_context(new_tokens + 1, limit, "Lower `max_new_tokens`.")
-    if new_tokens >= max_length:
-        raise ValueError(f"`max_new_tokens={new_tokens}` does not fit in `max_length={max_length}`. Raise the latter.")
-    tokenize = row_tokenizer(
-        model,
-        tokenizer,
-        max_length=max_length - new_tokens,
-        prompt_length=options.prompt_length if source.samples else None,
-        strict_limit=limit,
-        split_input_ids=options.max_length is not None,
-    )
-    return DataPlan(source.name, new_tokens, tokenize)
-
-
-def choose_schedule(options: LHTSOptions, source: SampleSource, dataset: object, resumed: Json) -> TemperatureSchedule:
-    """The temperatures of the data's own column if it has one and is no stream, else those that were asked for."""
-    if isinstance(dataset, datasets.Dataset) and TEMPERATURE in dataset.column_names:
-        values = [round(value, 6) for value in dataset.unique(TEMPERATURE)]
-        return TemperatureSchedule(values, continuous=len(values) > _MAX_TEMPERATURE_SET)
-    if options.temperatures is not None:
-        return TemperatureSchedule(options.temperatures, continuous=False)
-    ends = options.temperature_range or resumed.get("temperatures") or source.temperature_range
-    return TemperatureSchedule(ends, continuous=True, coarse=source.coarse)

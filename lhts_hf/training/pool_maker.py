@@ -1,0 +1,86 @@
+"""Making the pools of particles that a run trains on, and keeping them for later epochs and runs."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..files import writing_into
+from ..lm.decode_pools import NO_TOKEN
+from ..lm.decode_torch import decode
+from ..lm.model_policy import Policy
+from ..lm.model_prefix import Prompts
+from ..lm.particles_length import length_costs
+from ..lm.particles_method import DistinctParticles
+from ..lm.sampling_rules import Rules
+from ..model import LHTSForCausalLM
+from .pool_files import FORMAT_VERSION, PoolSettings, StoredPool
+from .stops import Stops
+
+FOLDER = "_pools"  # pushes to the Hub leave out names that begin with an underscore
+
+
+@dataclass
+class PoolMaker:
+    """Runs particles. With a `folder` they run on p alone, and each pool is made once. Otherwise q_T steers them."""
+
+    model: LHTSForCausalLM
+    settings: PoolSettings  # each pool has its own temperature in place of this one
+    folder: Path | None
+    precision: str
+    stops: Stops
+
+    def pools(self, p: Policy, prompts: Prompts, seeds: Sequence[int]) -> list[StoredPool]:
+        """A pool for each prompt, which depends on the prompt's own seed and not on the others."""
+        if self.folder is None:
+            return self._run(p, self.model.policy(), prompts, seeds)
+        paths = [self.folder / name for name in self._names(prompts, seeds)]
+        found = {}
+        for path in paths:
+            with suppress(OSError, ValueError):  # a damaged pool is made again
+                found[path] = StoredPool.loads(path.read_bytes(), str(path))
+        if missing := [index for index, path in enumerate(paths) if path not in found]:
+            made = self._run(p, None, prompts.take(torch.tensor(missing)), [seeds[index] for index in missing])
+            with writing_into(self.folder) as scratch:
+                for index, pool in zip(missing, made, strict=True):
+                    (scratch / paths[index].name).write_text(pool.dumps(), encoding="utf-8")
+                    found[paths[index]] = pool
+        return [found[path] for path in paths]
+
+    def _names(self, prompts: Prompts, seeds: Sequence[int]) -> list[str]:
+        """File names that change with anything that would change the pool."""
+        config = self.model.config
+        shared = [FORMAT_VERSION, asdict(self.settings), config.base_model_checksums, config.length_costs]
+        shared += [self.model.end_token_ids, self.precision]
+        own = zip(prompts.unpadded(), seeds, strict=True)
+        return [f"{hashlib.sha256(json.dumps([shared, part]).encode()).hexdigest()[:32]}.json" for part in own]
+
+    def _run(self, p: Policy, q: Policy | None, prompts: Prompts, seeds: Sequence[int]) -> list[StoredPool]:
+        settings = self.settings
+        streams = [np.random.default_rng(seed) for seed in seeds]
+
+        def uniforms(pools: int, count: int) -> Tensor:
+            return torch.from_numpy(np.stack([stream.random(count) for stream in streams]))
+
+        rules = Rules(
+            settings.max_new_tokens,
+            self.model.end_token_ids,
+            should_stop=self.stops.rule(prompts),
+            uniforms=uniforms,
+            length_costs=length_costs(self.model.config, prompts.temperatures.cpu()),
+        )
+        method = DistinctParticles(settings.num_particles, rules, settings.neutral_repeats, steered=q is not None)
+        ended = decode(method, prompts, p, q).ended.normalized()
+        pools = []
+        for index, (prompt, temperature) in enumerate(prompts.unpadded()):
+            weights = ended.log_weights[index].exp()
+            replies = [row[row != NO_TOKEN].tolist() for row in ended.tokens[index, weights > 0]]
+            own = replace(settings, long_horizon_temperature=round(temperature, 6))
+            pools.append(StoredPool(own, prompt, replies, weights[weights > 0].tolist()))
+        return pools

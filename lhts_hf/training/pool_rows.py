@@ -1,0 +1,80 @@
+"""Data sets whose rows hold pools of particles, or prompts that are to get one."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import datasets
+
+from ..data.tokenizing import IGNORED, TEMPERATURE, Row
+from ..lm.model_prefix import check_context
+from ..model import LHTSForCausalLM
+from .pool_files import POOL, PoolSettings, StoredPool, is_pool
+
+COPY = "pool_copy"  # a column: how many earlier rows have the same prompt. Each of them gets a pool of its own.
+POOL_COLUMNS = (POOL, COPY)
+
+
+def pool_settings(data: Any) -> PoolSettings | None:
+    """The settings of a data set's first pool, or None if it is not a data set of pools."""
+    first = None if data is None or isinstance(data, dict | str) else next(iter(data), None)
+    if not isinstance(first, Mapping) or not is_pool(first.get(POOL)):
+        return None
+    return StoredPool.loads(first[POOL], "Row 1").settings
+
+
+def pool_rows(data: Iterable[Row], model: LHTSForCausalLM, vocabulary: str | None) -> datasets.Dataset:
+    """Each pool of a data set as a row with its prompt and temperature, once it is found to suit `model`."""
+    size = model.get_input_embeddings().weight.shape[0]
+    rows = []
+    targets = set()
+    for number, row in enumerate(data, 1):
+        pool = StoredPool.loads(row.get(POOL), f"Row {number}")
+        made = pool.settings
+        is_foreign = None not in (vocabulary, made.vocabulary) and vocabulary != made.vocabulary
+        if is_foreign or max(map(max, (pool.prompt, *pool.replies))) >= size:
+            raise ValueError(
+                f"Row {number}: this pool holds the tokens of {made.model or 'another model'}, whose vocabulary is not "
+                "this model's. Train that model, or make the pools again with this one."
+            )
+        targets.add((made.length_policy, made.neutral_repeats))
+        if len(targets) > 1:
+            raise ValueError(
+                f"Row {number}: this pool has another `length_policy` or `neutral_repeats` than those before it, and "
+                "so another target. Train on one kind at a time."
+            )
+        longest = len(pool.prompt) + max(map(len, pool.replies))
+        check_context(longest, model.config.context_length, f"Remove the pool in row {number}.")
+        prompt = {"input_ids": pool.prompt, "labels": [IGNORED] * len(pool.prompt)}
+        rows.append({**prompt, TEMPERATURE: made.long_horizon_temperature, POOL: row[POOL]})
+    return datasets.Dataset.from_list(rows)
+
+
+def number_copies(rows: Any, wanted: bool) -> Any:
+    """Tokenized prompts with the column `COPY` if it is `wanted`, else without. In a stream, equal prompts share a pool."""
+    if not isinstance(rows, datasets.Dataset) or POOL in rows.column_names:
+        return rows
+    if COPY in rows.column_names:
+        return rows if wanted else rows.remove_columns(COPY)
+    if not wanted:
+        return rows
+    seen: Counter[int] = Counter()
+    copies = []
+    for prompt in rows["input_ids"]:
+        name = hash(tuple(prompt))
+        copies.append(seen[name])
+        seen[name] += 1
+    return rows.add_column(COPY, copies)
+
+
+@dataclass
+class CollatorWithPools:
+    """Carries the columns that are about pools past a collator that knows only tokens."""
+
+    collator: Callable[..., Mapping[str, Any]]
+
+    def __call__(self, rows: list[Row]) -> dict[str, Any]:
+        plain = [{name: value for name, value in row.items() if name not in POOL_COLUMNS} for row in rows]
+        carried = {name: [row[name] for row in rows] for name in POOL_COLUMNS if name in rows[0]}
+        return {**self.collator(plain), **carried}

@@ -1,0 +1,74 @@
+"""What a run writes down about itself: the settings that a resume must keep, and its cost, for the model's card."""
+
+from pathlib import Path
+
+from transformers import TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
+
+from ..files import Json
+from ..hub.card import LASTING
+from ..lm.configuration import LHTSConfig
+from .plan import Plan
+from .sources import MODEL
+
+_COSTS = ("steps", "tokens", "seconds")
+
+
+def settings_of(plan: Plan) -> Json:
+    """The settings that decide what the run learns."""
+    args = plan.args
+    schedule = plan.schedule
+    names = ["estimator", "horizon", "length_policy", "neutral_repeats", "samples_per_prompt"]
+    if plan.choice.source.pooled:
+        names += ["num_particles", "fresh_pools"]
+    of_model = ("myopic_skip", "start_token_id", "adapter", "lookahead_rank")
+    return {
+        "sample_source": plan.source,
+        **{name: getattr(args, name) for name in names},
+        **{name: getattr(plan.model.config, name) for name in of_model},
+        "stop_strings": list(args.stop_strings or ()),
+        "temperatures": [round(value, 5) for value in (schedule.low, *schedule.centers.tolist(), schedule.high)],
+        "coarse_temperatures": schedule.coarse,
+    }
+
+
+def resumed_settings(folder: Path, record: Json, plan: Plan) -> Json:
+    """A checkpoint's settings, with the values that it was trained with where an older format left them out."""
+    saved = record["settings"]
+    state = TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME))
+    step = record.get("data_order", {}).get("per_device_train_batch_size * gradient_accumulation_steps * processes")
+    parts = plan.args.gradient_accumulation_steps * plan.args.world_size
+    return {
+        "neutral_repeats": 0,
+        "samples_per_prompt": 1,
+        "coarse_temperatures": saved["sample_source"] == MODEL.name,
+        "per_device_train_batch_size": max(1, step // parts) if step else state.train_batch_size,
+        **saved,
+    }
+
+
+def earlier_costs(config: LHTSConfig) -> Json | None:
+    """The steps, tokens and seconds of all the runs that have trained this model so far."""
+    last = (config.card or {}).get("training")
+    if last is None:
+        return None
+    return {name: last[name] + (last.get("earlier") or {}).get(name, 0) for name in _COSTS}
+
+
+def describe_run(plan: Plan, costs: Json) -> None:
+    """Record in the model what it is trained for, and for its card how. What was measured earlier is dropped."""
+    model = plan.model
+    config = model.config
+    schedule = plan.schedule
+    config.trained_temperatures = [schedule.low, schedule.high]
+    config.horizon = plan.max_new_tokens if plan.choice.source.pooled else int(plan.args.horizon)
+    if schedule.low == schedule.high:
+        vars(model.generation_config)["long_horizon_temperature"] = schedule.low
+    run = {
+        "estimator": plan.args.estimator,
+        "neutral_repeats": int(plan.args.neutral_repeats),
+        "sample_source": plan.source,
+        **{name: value for name, value in costs.items() if value is not None},
+    }
+    lasting = {key: value for key, value in (config.card or {}).items() if key in LASTING}
+    config.card = {**lasting, "training": run, "chat": plan.is_chat}

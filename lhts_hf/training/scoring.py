@@ -1,0 +1,121 @@
+"""What the base model p says about the tokens of a batch."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..core.estimators import Scores
+from ..core.temperatures import TemperatureSchedule
+from ..lm.decode_vocabulary import pick, temper
+from ..lm.model_network import evaluation_mode
+from ..lm.model_policy import Policy
+from ..lm.particles_length import length_costs
+from ..lm.sampling_traces import Completions
+from ..model import LHTSForCausalLM
+from .batches import Batch
+from .score_cache import ScoreCache
+
+
+@dataclass
+class Scorer:
+    """Runs p on batches, `chunk_size` logits at a time. `max_new_tokens` is 0 for a corpus."""
+
+    model: LHTSForCausalLM
+    schedule: TemperatureSchedule
+    max_new_tokens: int
+    chunk_size: int
+    cache: ScoreCache | None = None
+    _reference: tuple[object, Policy] | None = None
+
+    def reference(self) -> Policy:
+        """p, kept for as long as its device and precision stay, so that its weights are cast only once."""
+        fresh = self.model.reference()
+        key = (fresh.device, fresh.network.dtype, torch.is_autocast_enabled(fresh.device.type))
+        if self._reference is None or self._reference[0] != key:
+            self._reference = key, fresh
+        return self._reference[1]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """p's logits for its own hidden states."""
+        reference = self.reference()
+        with reference.fast_products():
+            return reference.head(hidden)
+
+    def hidden(self, batch: Batch) -> Tensor:
+        """The state of p that each live token is predicted from."""
+        if batch.scores is not None and len(batch.scores.hidden):
+            return batch.scores.hidden
+        if self.cache is not None and (hidden := self.cache.read(batch.labels, batch.input_ids, batch.attention_mask)):
+            return torch.cat(hidden).to(batch.input_ids.device)
+        reference = self.reference()
+        with evaluation_mode(reference.network), reference.fast_products():
+            distinct, own = batch.hidden_states(reference)
+        states = distinct[own]
+        if self.cache is not None:
+            self.cache.write(batch.labels, batch.input_ids, batch.attention_mask, states)
+        return states
+
+    def scores(self, batch: Batch) -> Scores:
+        """p's scores for a batch. Sampled tokens do not pass through p's layers again."""
+        return batch.scores or self._score(batch, batch.temperatures[None])[0][0]
+
+    def scores_at_each_bin(self, batch: Batch) -> tuple[list[Scores], list[Tensor]]:
+        """The same rows scored as if they had each bin's temperature, and the entropy of m at each of their tokens."""
+        return self._score(batch, self.schedule.centers[:, None].expand(-1, len(batch.temperatures)), entropies=True)
+
+    def scores_of_samples(self, batch: Batch, drawn: Completions) -> Scores:
+        """The scores that were found while sampling. `drawn` are the last columns of `batch`."""
+        columns = (batch.segments.live.shape[1] - drawn.live.shape[1], 0)
+        by_step = torch.stack([drawn.log_probs, drawn.log_normalizers, drawn.log_proposal, drawn.divergences])
+        log_p, log_s, log_proposal, divergences = pad(by_step.cpu(), columns)
+        hidden = drawn.hidden[batch.live[:, columns[0] :]]
+        scores = self._as_scores(batch, batch.temperatures, log_p, log_s, log_proposal, hidden)
+        scores.divergences = divergences
+        scores.forks = pad(drawn.forks.cpu(), columns)
+        return scores
+
+    def scores_of_pools(self, batch: Batch, with_hidden: bool) -> Scores:
+        """Blank scores. A pool's weights hold all that p said, so p runs only if a KL term needs its states."""
+        zeros = torch.zeros(batch.segments.live.shape)
+        hidden = self.hidden(batch) if with_hidden else torch.empty(0)
+        return self._as_scores(batch, batch.temperatures, zeros, zeros, zeros, hidden)
+
+    def _as_scores(
+        self, batch: Batch, temperatures: Tensor, log_p: Tensor, log_s: Tensor, log_proposal: Tensor, hidden: Tensor
+    ) -> Scores:
+        return Scores(
+            batch.segments,
+            log_p,
+            log_s,
+            log_proposal,
+            temperatures,
+            length_costs=length_costs(self.model.config, temperatures),
+            bins=self.schedule.bins(temperatures),
+            hidden=hidden,
+            max_length=self.max_new_tokens or None,
+            after_repeat=batch.after_repeat,
+        )
+
+    @torch.no_grad()
+    def _score(self, batch: Batch, settings: Tensor, entropies: bool = False) -> tuple[list[Scores], list[Tensor]]:
+        """Scores for each row of `settings`, which is (settings, rows) of temperatures."""
+        hidden = self.hidden(batch)
+        targets = batch.targets
+        live = batch.segments.live
+        token_temperatures = settings[:, live.nonzero()[:, 0]].to(hidden.device)
+        log_p = torch.zeros(len(targets), device=hidden.device)
+        log_s, entropy = torch.zeros(2, *token_temperatures.shape, device=hidden.device)
+        for begin in range(0, len(targets), self.chunk_size):
+            part = slice(begin, begin + self.chunk_size)
+            log_probs = self.logits(hidden[part]).log_softmax(-1)
+            log_p[part] = pick(log_probs, targets[part])
+            for index, temperatures in enumerate(token_temperatures):
+                log_myopic, log_s[index, part] = temper(log_probs, temperatures[part])
+                if entropies:
+                    entropy[index, part] = -log_myopic.exp().mul_(log_myopic).sum(-1)
+        log_p, *normalizers = (torch.zeros(live.shape).masked_scatter(live, part.cpu()) for part in (log_p, *log_s))
+        log_proposal = log_p if batch.scores is None else batch.scores.log_proposal
+        pairs = zip(settings, normalizers, strict=True)
+        return [self._as_scores(batch, t, log_p, s, log_proposal, hidden) for t, s in pairs], list(entropy.cpu())
