@@ -71,35 +71,10 @@ def _load_rows(options: TrainOptions, source: list[str], split: str | None) -> "
     return rows.map(_as_chat, fn_kwargs={"columns": columns}, remove_columns=columns)
 
 
-def _resumed_source(given: Flags) -> str | None:
-    """The sample source of the run that is being resumed, if any."""
-    from ..training.checkpoint_files import MANIFEST_NAME, list_checkpoints
-
-    resume = given["resume_from_checkpoint"]
-    folders = list_checkpoints(given.get("output_dir", _OUTPUT_DIR)) if resume is True else [Path(resume or "")]
-    try:
-        return json.loads((folders[-1] / MANIFEST_NAME).read_bytes())["settings"]["sample_source"] if resume else None
-    except (LookupError, OSError, TypeError, ValueError):
-        return None  # the trainer says what is wrong with the checkpoint
-
-
-def _prompt_defaults(given: Flags) -> Flags:
-    """For a data set of prompts: train on the model's own samples, down to T = 0.5, wherever that can be done."""
-    is_sharded = given.get("fsdp") or os.environ.get("ACCELERATE_USE_FSDP") == "true"
-    fallback = None if is_sharded or given.get("estimator") == "paper" else "model"
-    if (given.get("sample_source") or _resumed_source(given) or fallback) != "model":
-        return {}
-    return {"sample_source": "model", **({} if "temperatures" in given else {"temperature_range": [0.5, 1.0]})}
-
-
 def _machine_defaults(given: Flags, sampled: bool, context: int | None, evaluates: bool) -> Flags:
-    from .machine import has_fast_bf16, training_defaults, training_device
+    from .machine import training_defaults
 
     defaults = {**training_defaults(given), "output_dir": _OUTPUT_DIR}
-    rows = (64 if has_fast_bf16(training_device(given)) else 32) if sampled else 8
-    defaults |= {"per_device_train_batch_size": rows, "per_device_eval_batch_size": rows}
-    if given.get("estimator") != "paper" and given.get("length_policy") != "exact":
-        defaults["neutral_repeats"] = 2
     if defaults["use_cpu"] and not sampled:
         defaults["max_length"] = min(256, context or 256)
     if evaluates:
@@ -188,7 +163,7 @@ def run(argv: list[str]) -> None:
 
     from ..evaluation.progress import PlainProgress
     from ..training.arguments import LHTSTrainingArguments
-    from ..training.data_setup import choose_source
+    from ..training.choosing import choose_source
     from ..training.trainer import LHTSTrainer
     from .machine import prepare_device, training_device
 
@@ -205,11 +180,9 @@ def run(argv: list[str]) -> None:
     if options.eval_dataset or options.eval_split:
         held_out = _load_rows(options, options.eval_dataset or options.dataset or [], options.eval_split)
 
-    sampled = choose_source(settings, dataset) != "corpus"
+    sampled = choose_source(settings, dataset).source.samples
     model, peft_config = _load_model(options, asked_for, prepare_device(training_device(given)).type == "cpu")
     defaults = _machine_defaults(given, sampled, model.config.context_length, held_out is not None)
-    if sampled and (dataset is not None or settings.sample_source == "model"):
-        defaults |= _prompt_defaults(given)
     args = LHTSTrainingArguments(**{**defaults, **given})
     trainer = LHTSTrainer(model, args, None, dataset, held_out, ref_model=options.ref_model, peft_config=peft_config)
     trainer.remove_callback(PrinterCallback)

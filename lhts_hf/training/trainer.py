@@ -310,6 +310,7 @@ class LHTSTrainer(LanguageModelTrainer):
         if self._has_default_lookahead and resumed["lookahead_rank"] != self.model.config.lookahead_rank:
             set_lookahead(self.model, resumed["lookahead_rank"])
         self.plan.settle(resumed)
+        record["settings"] = {name: value for name, value in resumed.items() if name in settings_of(self.plan)}
         self._follow_plan()
 
     def _restore(self, folder: Path, record: Json, statistics: dict[str, Tensor]) -> None:
