@@ -77,14 +77,16 @@ def prepare_model(
     stored = {name: value for name, value in (config.adapter or {}).items() if name != SKIPPED}
     if started and settings is not None and settings != stored:
         raise ValueError("This model is already set up for training in another way. Remove `peft_config`.")
-    if started and lookahead_rank not in (None, config.lookahead_rank):
-        raise ValueError(f"This model already has `lookahead_rank={config.lookahead_rank}`. Remove the option.")
+    if started and lookahead_rank not in (None, 0, config.lookahead_rank):
+        raise ValueError(f"This model already has `lookahead_rank={config.lookahead_rank}`. Remove the option, or give 0.")
     if settings is None and config.kind != "adapter" and language_model.dtype == torch.float16:
         raise ValueError("float16 weights cannot be trained. Load the model in float32 and set `fp16=True`.")
     if started:
         if ref_model is not None:
             model.set_reference(_frozen(load_base(config, model.origin, ref_model), language_model))
         model.reference()
+        if lookahead_rank == 0:  # the adapter is to take over what the term did
+            set_lookahead(model, 0)
         return
 
     check_reloadable(as_plain_model(model.reference().network))
@@ -124,7 +126,7 @@ def prepare_model(
 
 
 def set_lookahead(model: LHTSForCausalLM, rank: int) -> None:
-    """Give a model that has not been trained yet a lookahead term of this rank, or with 0 none."""
+    """Give the model a new lookahead term of this rank, or with 0 none, in place of any that it has."""
     model.lookahead = None
     model.config.lookahead_rank = 0
     if rank:

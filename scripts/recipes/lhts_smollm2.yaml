@@ -1,14 +1,15 @@
-# model_cards/lhts-smollm2-135m-instruct. Give the prompts as --dataset.
+# model_cards/lhts-smollm2-135m-instruct. Give the prompts as --dataset. Rank 6 keeps the weights under 10 MB.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 sample_source: model
-neutral_repeats: 0  # aim at the target that is measured. docs/results/training.md checks for loops.
-max_new_tokens: 32
-max_steps: 200
-warmup_steps: 3
-lr_scheduler_type: warmup_stable_decay
-lr_scheduler_kwargs: {num_decay_steps: 60}
-bf16: true
-logging_steps: 2
-save_steps: 4
-save_total_limit: 60
+temperature_range: [0.5, 1.0]
+horizon: 16
+lora_rank: 6
+learning_rate: 7.5e-4
+max_new_tokens: 40
+max_steps: 108
+per_device_train_batch_size: 32
+bf16: false
+logging_steps: 3
+save_steps: 9
+save_total_limit: 12
 elbo_steps: 0
