@@ -93,6 +93,7 @@ def trainer(output_dir, model=None, data=None, *, parts=None, **settings):
     """`settings` are training arguments, and `parts` are the trainer's other arguments."""
     defaults = {
         "max_steps": 2,
+        "per_device_train_batch_size": 8,
         "temperatures": None if "temperature_range" in settings else [0.5, 0.8],
         "max_new_tokens": 5,
         "learning_rate": 1e-2,

@@ -1,13 +1,11 @@
 """`lhts train`."""
 
-import json
-import os
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..data.options import PromptOptions
 from ..options import check_whole, option
 from ..training.options import LHTSOptions
 from . import diffusion
@@ -18,6 +16,7 @@ if TYPE_CHECKING:
     from peft import LoraConfig
 
     from ..data.preparing import Prepared
+    from ..data.prompting import Prompter
     from ..model import LHTSForCausalLM
     from ..training.trainer import LHTSTrainer
 
@@ -26,12 +25,11 @@ _MEASUREMENTS = 3
 
 
 @dataclass
-class TrainOptions(LoadingOptions):
+class TrainOptions(PromptOptions, LoadingOptions):
     model: str = option(DEFAULT_MODEL, "A Hub id or folder: a stock causal LM, or an LHTS checkpoint to train further.")
-    dataset: list[str] | None = option(None, "Files, a folder or a Hub data set. With none, the base model is sampled.")
-    eval_dataset: list[str] | None = option(None, "Held-out data, for eval_loss and the gain.")
+    dataset: list[str] | None = option(None, "Prompts, pools or text, in files or on the Hub. With none, no prompts.")
+    eval_dataset: list[str] | None = option(None, "Held-out data, for eval_loss, the gain, and with answers accuracy.")
     eval_split: str | None = option(None, "The split of --eval_dataset, or else of --dataset, for eval_loss.")
-    chat: bool = option(False, "Read each text or prompt as a user's message, and any completion as the reply.")
     lora_rank: int = option(8, "0 trains all weights.")
     lora_target_modules: list[str] | None = option(
         None, "The layers that get LoRA, such as q_proj v_proj. By default every linear layer that can."
@@ -46,29 +44,42 @@ class TrainOptions(LoadingOptions):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.shapes_prompts and not (self.dataset or self.eval_dataset):
+            raise ValueError("--chat needs --dataset, and so do the other flags that shape a prompt.")
+        if self.eval_split and not (self.eval_dataset or self.dataset):
+            raise ValueError("--eval_split needs --eval_dataset or --dataset.")
         check_whole("lora_rank", self.lora_rank, 0)
         if self.lora_target_modules and not self.lora_rank:
             raise ValueError("--lora_target_modules needs LoRA, and --lora_rank 0 trains all weights. Remove one.")
         check_whole("elbo_steps", self.elbo_steps, 0)
 
-
-def _as_chat(row: Flags, columns: list[str]) -> Flags:
-    return {
-        "messages": [
-            {"role": role, "content": row[name]} for role, name in zip(("user", "assistant"), columns, strict=False)
-        ]
-    }
+    @property
+    def held_out(self) -> list[str] | None:
+        """The source of the held-out data, if there is any."""
+        return self.eval_dataset or (self.dataset if self.eval_split else None)
 
 
-def _load_rows(options: TrainOptions, source: list[str], split: str | None) -> "Prepared":
+def _read_data(options: TrainOptions) -> "tuple[Prepared | None, Prepared | None, Prompter]":
+    """The rows to train on, the held-out rows, and what made the prompts of both."""
     from ..data.loading import load_rows
+    from ..data.prompting import Prompter
+    from ..data.question_files import read_prompter
+    from ..training.pool_rows import load_pools
 
-    rows = load_rows(source, **{**options.reader_options(), "split": split})
-    first = next(iter(rows)) if options.chat else {}
-    columns = [name for name in ("text", "prompt", "completion") if name in first]
-    if not columns or not all(isinstance(first[name], str) for name in columns):
-        return rows
-    return rows.map(_as_chat, fn_kwargs={"columns": columns}, remove_columns=columns)
+    reading = options.reader_options()
+    held_out_reading = {**reading, "split": options.eval_split}
+    dataset = load_pools(options.dataset, **reading) if options.dataset else None
+    held_out = load_pools(options.held_out, **held_out_reading) if options.held_out else None
+    prompter = Prompter(options)
+    if options.dataset and dataset is None:
+        prompter = read_prompter(options.dataset[0], options, **reading)
+        dataset = load_rows(options.dataset, prompter=prompter, **reading)
+    elif options.held_out and held_out is None:
+        prompter = read_prompter(options.held_out[0], options, **held_out_reading)
+    if options.held_out and held_out is None:
+        held_out = load_rows(options.held_out, prompter=prompter, **held_out_reading)
+    return dataset, held_out, prompter
 
 
 def _machine_defaults(given: Flags, sampled: bool, context: int | None, evaluates: bool) -> Flags:
@@ -115,6 +126,7 @@ def _load_model(
 def _watch(trainer: "LHTSTrainer", prompts: "Prepared | None", every_steps: int | None) -> None:
     """Measure the gain as the run goes, at the trained T with the most to gain, in a tenth or so of its time."""
     from ..evaluation.callback import PROMPT_LENGTH, TemperedELBOCallback
+    from ..training.pool_rows import pool_settings
 
     args = trainer.args
     step_rows = args.train_batch_size * args.gradient_accumulation_steps
@@ -123,6 +135,8 @@ def _watch(trainer: "LHTSTrainer", prompts: "Prepared | None", every_steps: int 
     steps = args.max_steps if args.max_steps > 0 else max(1, round(rows / step_rows))
     outputs = min(max(16, steps * step_rows // 16), 512)
     room = (trainer.model.config.context_length or 1024) - 1 - PROMPT_LENGTH
+    if prompts is not None and pool_settings(prompts) is not None:
+        prompts = trainer.plan.tokenized(prompts).select_columns(["input_ids", "labels"])
     is_single = prompts is not None and len(list(islice(prompts, 2))) < 2  # one prompt gives no interval
     if every_steps == 0 or (every_steps is None and (trainer.is_fsdp_enabled or room < 1)):
         return
@@ -133,9 +147,20 @@ def _watch(trainer: "LHTSTrainer", prompts: "Prepared | None", every_steps: int 
         every_steps=every_steps or -(-steps // _MEASUREMENTS),
         num_prompts=outputs,
         max_new_tokens=min(trainer.plan.max_new_tokens or 16, 32, room),
+        stop=args.stop_strings,
     )
     callback.samples_per_prompt = min(8, outputs // len(callback.prompts))
     trainer.add_callback(callback)
+
+
+def _prompt_flags(options: TrainOptions, is_chat: bool) -> list[str]:
+    """The flags that give another command this run's prompts."""
+    flags = ["--chat"] if is_chat else []
+    for field in fields(PromptOptions):
+        value = getattr(options, field.name)
+        if field.name != "chat" and value is not None:
+            flags += [f"--{field.name}={part}" for part in (value if isinstance(value, list) else [value])]
+    return flags
 
 
 def _conclude(trainer: "LHTSTrainer", options: TrainOptions, measured_on: str) -> None:
@@ -146,7 +171,10 @@ def _conclude(trainer: "LHTSTrainer", options: TrainOptions, measured_on: str) -
     temperature = f"{trainer.schedule.low:g}"
     prompt = ["--chat", "--prompt", "Name a colour."] if card.get("chat") else ["--prompt", "The"]
     held_out = ["--dataset", (options.eval_dataset or ["HELD_OUT_PROMPTS"])[0]] if options.dataset else []
-    held_out += ["--chat"] if held_out and options.chat else []
+    if held_out:
+        held_out += _prompt_flags(
+            options, is_chat=options.chat or (trainer.plan.given_pools is not None and trainer.plan.is_chat)
+        )
     generate = ["lhts", "generate", *model, "--long_horizon_temperature", temperature, "--compare_myopic", *prompt]
     evaluate = ["lhts", "evaluate", *model, "--long_horizon_temperature", temperature, *held_out]
     print(f"Saved to {trainer.args.output_dir}. {verdict(card.get('watched'), measured_on)}")
@@ -170,19 +198,17 @@ def run(argv: list[str]) -> None:
     given = parse(argv, "train", [TrainOptions, LHTSTrainingArguments])
     asked_for = set(given)
     options = take(given, TrainOptions)
+    options.stop = options.stop or given.pop("stop_strings", None)
     settings = take(dict(given), LHTSOptions)
     settings.check_lhts_options()
     read_resume_flag(given)
-    if options.eval_split and not (options.eval_dataset or options.dataset):
-        raise ValueError("--eval_split needs --eval_dataset or --dataset.")
-    dataset = _load_rows(options, options.dataset, options.dataset_split) if options.dataset else None
-    held_out = None
-    if options.eval_dataset or options.eval_split:
-        held_out = _load_rows(options, options.eval_dataset or options.dataset or [], options.eval_split)
+    dataset, held_out, prompter = _read_data(options)
 
     sampled = choose_source(settings, dataset).source.samples
     model, peft_config = _load_model(options, asked_for, prepare_device(training_device(given)).type == "cpu")
     defaults = _machine_defaults(given, sampled, model.config.context_length, held_out is not None)
+    if sampled or (options.stop and held_out is None):
+        defaults["stop_strings"] = prompter.stop_strings() or None
     args = LHTSTrainingArguments(**{**defaults, **given})
     trainer = LHTSTrainer(model, args, None, dataset, held_out, ref_model=options.ref_model, peft_config=peft_config)
     trainer.remove_callback(PrinterCallback)

@@ -55,7 +55,9 @@ class Batch:
 
     @cached_property
     def _sequences(self) -> list[list[int]]:
-        return [row[kept].tolist() for row, kept in zip(self.input_ids.cpu(), self.attention_mask.cpu() == 1, strict=True)]
+        return [
+            row[kept].tolist() for row, kept in zip(self.input_ids.cpu(), self.attention_mask.cpu() == 1, strict=True)
+        ]
 
     def _at_live_tokens(self, by_row: Sequence[Tensor]) -> Tensor:
         """From a value for each token but the first of every row, those of the live tokens."""
@@ -81,8 +83,12 @@ class Batch:
         inputs = [tokens[:-1] for tokens in self._sequences]
         temperatures = [1.0] * len(inputs) if policy.prefix is None else self.temperatures.tolist()  # p has no T
         order = sorted(range(len(inputs)), key=lambda row: (temperatures[row], inputs[row]))
-        hidden, places = tree_hidden_states(policy, [inputs[row] for row in order], [temperatures[row] for row in order])
-        wanted, states = self._at_live_tokens([places[place] for place in np.argsort(order)]).unique(return_inverse=True)
+        hidden, places = tree_hidden_states(
+            policy, [inputs[row] for row in order], [temperatures[row] for row in order]
+        )
+        wanted, states = self._at_live_tokens([places[place] for place in np.argsort(order)]).unique(
+            return_inverse=True
+        )
         return hidden[wanted.to(hidden.device)], states
 
 

@@ -1,6 +1,8 @@
 """Choosing a run's sample source from its arguments and its data, and refusing settings that do not suit it."""
 
+import math
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..data.preparing import first_row
@@ -80,8 +82,16 @@ def _check_source(options: LHTSOptions, source: SampleSource, has_pools: bool) -
         raise ValueError(f'`estimator="paper"` needs samples of p, so it cannot train on {source.summary}. Remove it.')
 
 
-def check_pool_settings(options: LHTSOptions, made: PoolSettings) -> None:
+def check_pool_settings(options: LHTSOptions, made: PoolSettings, temperatures: Sequence[float]) -> None:
     """Refuse settings that contradict those that the data's pools were made with."""
+    low, high = options.temperature_range or (0, math.inf)
+    is_in_range = low <= min(temperatures) and max(temperatures) <= high
+    if not is_in_range or set(options.temperatures or temperatures) != set(temperatures):
+        shown = ", ".join(f"{value:g}" for value in sorted(temperatures)[:8])
+        raise ValueError(
+            f"The pools were made at T = {shown}, and train the model for that. Remove the temperatures that you "
+            "gave, or make the pools again."
+        )
     given = {name: getattr(options, name) for name in ("num_particles", "neutral_repeats") if options.is_given(name)}
     if options.length_policy != LHTSOptions.length_policy:
         given["length_policy"] = options.length_policy

@@ -30,7 +30,6 @@ from .lora_targets import with_usable_targets
 from .sources import MYOPIC, SampleSource
 
 
-
 def as_lhts_model(model: ModelOrName, tokenizer: PreTrainedTokenizerBase | None = None) -> LHTSForCausalLM:
     """The model to train, from an LHTS model, a stock one, or a name of either. `tokenizer` is the caller's."""
     model = getattr(model, "_orig_mod", model)
@@ -78,7 +77,9 @@ def prepare_model(
     if started and settings is not None and settings != stored:
         raise ValueError("This model is already set up for training in another way. Remove `peft_config`.")
     if started and lookahead_rank not in (None, 0, config.lookahead_rank):
-        raise ValueError(f"This model already has `lookahead_rank={config.lookahead_rank}`. Remove the option, or give 0.")
+        raise ValueError(
+            f"This model already has `lookahead_rank={config.lookahead_rank}`. Remove the option, or give 0."
+        )
     if settings is None and config.kind != "adapter" and language_model.dtype == torch.float16:
         raise ValueError("float16 weights cannot be trained. Load the model in float32 and set `fp16=True`.")
     if started:

@@ -74,7 +74,7 @@ class Plan:
         source = self.choice.source
         made = self.given_pools if source.pooled else None
         if made is not None:
-            check_pool_settings(args, made)
+            check_pool_settings(args, made, self._data.unique(TEMPERATURE))
             self.max_new_tokens = made.max_new_tokens
         args.fill_defaults(source, resumed if made is None else {**resumed, **asdict(made)})
 
@@ -146,7 +146,9 @@ class Plan:
         new_tokens = (args.max_new_tokens or min(_DEFAULT_NEW_TOKENS, room)) if samples else 0
         check_context(new_tokens + 1, limit, "Lower `max_new_tokens`.")
         if new_tokens >= max_length:
-            raise ValueError(f"`max_new_tokens={new_tokens}` does not fit in `max_length={max_length}`. Raise the latter.")
+            raise ValueError(
+                f"`max_new_tokens={new_tokens}` does not fit in `max_length={max_length}`. Raise the latter."
+            )
         return new_tokens, self._row_tokenizer(
             max_length=max_length - new_tokens,
             prompt_length=args.prompt_length if samples else None,

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Self
@@ -97,9 +98,10 @@ def pool_cell(llm: "LLM", prompt: "Prompt", params: "SamplingParams", reply: "Re
     return StoredPool(settings, prompt.tokens, [one.tokens for one in members], [one.weight for one in members]).dumps()
 
 
-def is_pool(value: object) -> bool:
-    """Whether a cell holds a pool, whole or not. Other data may have a column of the same name."""
-    return isinstance(value, str) and _VERSION_KEY in value[:64]
+def pool_in(row: Mapping[str, object]) -> object:
+    """A row's pool, whole or not, or None. Where the input had a column `POOL`, `lhts generate` took another name."""
+    cells = [value for value in row.values() if isinstance(value, str) and _VERSION_KEY in value[:64]]
+    return cells[-1] if cells else None
 
 
 @lru_cache(maxsize=1)

@@ -1,27 +1,49 @@
 """Data sets whose rows hold pools of particles, or prompts that are to get one."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import datasets
 
+from ..data.fields import iter_records
+from ..data.sources import Source
 from ..data.tokenizing import IGNORED, TEMPERATURE, Row
 from ..lm.model_prefix import check_context
 from ..model import LHTSForCausalLM
-from .pool_files import POOL, PoolSettings, StoredPool, is_pool
+from .pool_files import POOL, PoolSettings, StoredPool, pool_in
 
 COPY = "pool_copy"  # a column: how many earlier rows have the same prompt. Each of them gets a pool of its own.
 POOL_COLUMNS = (POOL, COPY)
 
 
+def load_pools(
+    sources: Sequence[str], split: str | None, config_name: str | None, streaming: bool, **_: object
+) -> datasets.Dataset | None:
+    """The pools in files, folders or Hub data sets, or None if none of these begins with one."""
+
+    def records(source: Source) -> Iterator[tuple[str, Row]]:
+        return iter_records(source, [POOL], split, config_name, streaming, text_name=None)
+
+    def begins_with_pool(source: str) -> bool:
+        with suppress(ValueError, StopIteration):  # if it is broken, reading it as prompts will say how
+            return pool_in(next(records(source))[1]) is not None
+        return False
+
+    if not any(map(begins_with_pool, sources)):
+        return None
+    pools = [StoredPool.loads(pool_in(record), where).dumps() for where, record in records(sources)]
+    return datasets.Dataset.from_dict({POOL: pools})
+
+
 def pool_settings(data: Any) -> PoolSettings | None:
     """The settings of a data set's first pool, or None if it is not a data set of pools."""
     first = None if data is None or isinstance(data, dict | str) else next(iter(data), None)
-    if not isinstance(first, Mapping) or not is_pool(first.get(POOL)):
+    if not isinstance(first, Mapping) or pool_in(first) is None:
         return None
-    return StoredPool.loads(first[POOL], "Row 1").settings
+    return StoredPool.loads(pool_in(first), "Row 1").settings
 
 
 def pool_rows(data: Iterable[Row], model: LHTSForCausalLM, vocabulary: str | None) -> datasets.Dataset:
@@ -30,7 +52,7 @@ def pool_rows(data: Iterable[Row], model: LHTSForCausalLM, vocabulary: str | Non
     rows = []
     targets = set()
     for number, row in enumerate(data, 1):
-        pool = StoredPool.loads(row.get(POOL), f"Row {number}")
+        pool = StoredPool.loads(pool_in(row), f"Row {number}")
         made = pool.settings
         is_foreign = None not in (vocabulary, made.vocabulary) and vocabulary != made.vocabulary
         if is_foreign or max(map(max, (pool.prompt, *pool.replies))) >= size:
@@ -47,7 +69,7 @@ def pool_rows(data: Iterable[Row], model: LHTSForCausalLM, vocabulary: str | Non
         longest = len(pool.prompt) + max(map(len, pool.replies))
         check_context(longest, model.config.context_length, f"Remove the pool in row {number}.")
         prompt = {"input_ids": pool.prompt, "labels": [IGNORED] * len(pool.prompt)}
-        rows.append({**prompt, TEMPERATURE: made.long_horizon_temperature, POOL: row[POOL]})
+        rows.append({**prompt, TEMPERATURE: made.long_horizon_temperature, POOL: pool_in(row)})
     return datasets.Dataset.from_list(rows)
 
 

@@ -45,6 +45,8 @@ def test_a_run_killed_at_any_moment_resumes_to_the_same_weights(tmp_path):
     [
         ("gpt2", None, {}),
         ("gpt2", "rows", {"sample_source": "model"}),
+        ("gpt2", "rows", {"sample_source": "particles", "num_particles": 3}),
+        ("gpt2", "rows", {"sample_source": "particles", "num_particles": 3, "fresh_pools": True}),
         ("gpt2", None, {"estimator": "paper", "bf16": True}),
         ("gpt_neox", "rows", {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 3}),
         ("gpt2", "rows", {"train_sampling_strategy": "group_by_length", "per_device_train_batch_size": 6}),

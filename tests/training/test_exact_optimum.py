@@ -25,14 +25,15 @@ SMALL = {"vocab_size": SIZE, "bos_token_id": 1, "seed": 7, "initializer_range": 
 def every_output(trainer, proposal) -> Batch:
     """One batch with each possible output. Sampled ones are forced by the random numbers that lead to them."""
     maker, temperatures = trainer._batches, torch.full((len(ROWS),), T)
+    everything = torch.ones(len(ROWS), dtype=torch.bool)
     trainer._calibrate()
-    if maker.source == "corpus":
+    if not maker.source.samples:
         rows = [{"input_ids": [*PROMPT, *row], "labels": [-100, -100, *row]} for row in ROWS]
-        return maker._from_corpus(collate(rows), temperatures)
+        return maker._with_replies(collate(rows), temperatures, everything, torch.arange(len(ROWS)))
     middles = proposal.cumsum(-1) - proposal / 2
     tokens = torch.tensor([[*row, *[0] * (LENGTH - len(row))] for row in ROWS])
     uniforms = middles.gather(2, tokens[..., None])[..., 0].float()
-    return maker._sample(pad_left([PROMPT] * len(ROWS), 1).at(temperatures), uniforms)
+    return maker._sample(pad_left([PROMPT] * len(ROWS), 1).at(temperatures), uniforms, everything)
 
 
 def horizon_target(log_p, prefix, horizon, cost):
@@ -53,13 +54,14 @@ def expected_optimum(folder, base, **settings):
     """The q that minimises the expected loss, after each prefix and over whole outputs, and the length cost."""
     log_p, proposal_temperature = conditionals(base), T if settings["sample_source"] == "myopic" else 1.0
     chances = exact.log_probs(base, PROMPT, ROWS, proposal_temperature).exp()
+    settings = {"neutral_repeats": 0, **settings}
     settings |= {"temperatures": [T], "log_weight_clip": math.inf, "max_new_tokens": LENGTH}
     trainer = tiny.trainer(folder, base, [{"input_ids": PROMPT}], **settings)
     batch = every_output(trainer, (exact.next_log_probs(base, PROMPT, ROWS) / proposal_temperature).softmax(-1))
     assert batch.targets.tolist() == [token for row in ROWS for token in row]
     trainer._objective.warm_up([batch], torch.clone)  # the optimum must hold with baselines that are not zero
     rule = trainer._objective.estimator
-    weights = iter(rule.weights(trainer._batches.scores(batch)).log_loss.tolist())
+    weights = iter(rule.weights(trainer._batches.scorer.scores(batch)).log_loss.tolist())
 
     # The expected loss is the sum of -pull[prefix][k] * log q(k | prefix), so its optimum is the normalised pull.
     pull = defaultdict(lambda: torch.zeros(SIZE, dtype=torch.float64))
@@ -110,7 +112,7 @@ def test_neutral_repeats_takes_away_only_the_bonus_after_a_repeat(tmp_path, esti
 def test_training_on_the_toy_reaches_the_target_at_seen_and_unseen_temperatures(tmp_path, kind, steps, rate):
     toy = {"vocab_size": 5, "eos_token_id": None, "hidden_size": 32, "initializer_range": 0.15}
     reference, model, rows = tiny.base(**toy), LHTSForCausalLM.from_base(tiny.base(**toy)), exact.outputs(5, 5)
-    settings = {"temperatures": [0.5, 0.7, 1.0], "horizon": 5, "per_device_train_batch_size": 96}
+    settings = {"temperatures": [0.5, 0.7, 1.0], "horizon": 5, "neutral_repeats": 0, "per_device_train_batch_size": 96}
     parts = {"peft_config": tiny.lora(r=4, lora_alpha=8)} if kind == "adapter" else None
     tiny.trainer(tmp_path, model, parts=parts, max_steps=steps, learning_rate=rate, **settings).train()
 

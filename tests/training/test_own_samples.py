@@ -1,5 +1,8 @@
 """`sample_source="model"`: its expected gradient is that of the tempered ELBO, so its optimum is the target."""
 
+import math
+from itertools import product
+
 import exact
 import pytest
 import tiny
@@ -9,7 +12,6 @@ from torch.testing import assert_close
 from lhts_hf import LHTSForCausalLM
 from lhts_hf.lm.model_prefix import pad_left
 from lhts_hf.lm.particles_length import length_costs
-from lhts_hf.training.shared_pass import shared_hidden_states
 
 LENGTH, T, PROMPT = 4, 0.5, [1, 2]
 ROWS = exact.outputs(3, LENGTH, tiny.END)
@@ -17,12 +19,15 @@ SMALL = {"vocab_size": 3, "bos_token_id": 1, "seed": 7, "initializer_range": 0.3
 SETTINGS = {"sample_source": "model", "temperatures": [T], "max_new_tokens": LENGTH}
 
 
-def forced(trainer, rows):
-    """A batch that sampled just these outputs."""
+def forced(trainer, rows, length=LENGTH, replies=1):
+    """A batch that sampled just these outputs, with `replies` of them for each copy of the prompt."""
     q = exact.next_log_probs(trainer.model, PROMPT, rows, long_horizon_temperature=T).exp()
-    tokens = torch.tensor([[*row, *[0] * (LENGTH - len(row))] for row in rows])
-    uniforms = (q.cumsum(-1) - q / 2).gather(2, tokens[:, : q.shape[1], None])[..., 0].float()
-    batch = trainer._batches._sample(pad_left([PROMPT] * len(rows), 1).at(torch.full((len(rows),), T)), uniforms)
+    tokens = torch.tensor([[*row, *[0] * (length - len(row))] for row in rows])
+    middles = (q.cumsum(-1) - q / 2).gather(2, tokens[:, : q.shape[1], None])[..., 0].float()
+    count = len(rows) // replies
+    uniforms = torch.nn.functional.pad(middles, (0, length - q.shape[1])).reshape(count, -1)
+    prompts = pad_left([PROMPT] * count, 1).at(torch.full((count,), T))
+    batch = trainer._batches._sample(prompts, uniforms, torch.ones(count, dtype=torch.bool))
     assert batch.targets.tolist() == [token for row in rows for token in row]
     return batch
 
@@ -71,7 +76,7 @@ def test_a_horizon_of_one_pulls_toward_myopic_temperature(tmp_path):
 def test_training_over_a_range_reaches_the_target(tmp_path, kind, rate):
     model = LHTSForCausalLM.from_base(tiny.base(**SMALL))
     settings = {**SETTINGS, "temperatures": None, "temperature_range": (T, 1.0), "horizon": LENGTH, "max_steps": 150}
-    settings |= {"per_device_train_batch_size": 128, "learning_rate": rate, "length_policy": "exact"}
+    settings |= {"per_device_train_batch_size": 32, "learning_rate": rate, "length_policy": "exact"}
     parts = {"peft_config": tiny.lora(r=4, lora_alpha=8)} if kind == "adapter" else None
     tiny.trainer(tmp_path, model, [{"input_ids": PROMPT}] * 128, parts=parts, **settings).train()
     for temperature in (T, 0.55):
@@ -83,17 +88,25 @@ def test_training_over_a_range_reaches_the_target(tmp_path, kind, rate):
         )
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "opt", "bloom"])
-def test_sharing_the_opening_changes_neither_the_states_nor_their_gradient(family):
-    model, opening = tiny.learned(family, initializer_range=0.2), list(range(18))
-    ids, mask = tiny.pad([[*opening, *range(20 + row, 22 + 2 * row)] for row in range(11)]).values()
-    mask[3, -2:] = 0
-    temperatures, weights = torch.tensor([0.5, 0.7] * 5 + [0.9]), [w for w in model.parameters() if w.requires_grad]
-    found = shared_hidden_states(model.policy(), ids, mask, temperatures)[mask == 1]
-    expected = model.policy().hidden_states(ids, mask, temperatures)[mask == 1]
-    assert_close(found, expected, atol=1e-3, rtol=1e-3)
-    slopes = [torch.autograd.grad(states.sin().mean(), weights) for states in (found, expected)]
-    assert_close(*slopes, atol=1e-4, rtol=1e-2)
+def test_the_baseline_from_a_replys_siblings_adds_no_bias(tmp_path):
+    """Over every pair of replies to one prompt, the mean gradient is twice that of one reply."""
+    length = 2
+    rows = exact.outputs(3, length, tiny.END)
+    model = tiny.learned(size=0.05, **SMALL)
+    trainer = tiny.trainer(tmp_path, model, [{"input_ids": PROMPT}], **SETTINGS | {"max_new_tokens": length})
+    trainer._calibrate()
+    trainer._objective.warm_up([forced(trainer, rows, length)], torch.clone)
+    chances = dict(zip(rows, exact.log_probs(model, PROMPT, rows, long_horizon_temperature=T).exp(), strict=True))
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+
+    def mean_gradient(count):
+        total = 0
+        for replies in product(rows, repeat=count):
+            loss = trainer.compute_loss(model, {"lhts_batch": forced(trainer, replies, length, count)}, False, count)
+            total = total + loss * math.prod(chances[reply] for reply in replies)
+        return torch.autograd.grad(total, weights)
+
+    assert_close(mean_gradient(2), mean_gradient(1), atol=1e-5, rtol=1e-3)
 
 
 def test_evaluation_repeats_and_rows_at_temperature_one_or_of_one_token_are_harmless(tmp_path):

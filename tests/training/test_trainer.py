@@ -84,9 +84,9 @@ def test_logged_diagnostics_match_the_weights(tmp_path):
     settings = {"estimator": "paper", "temperatures": [0.5], "log_weight_clip": 0.5, "logging_steps": 1, "max_steps": 1}
     trainer = tiny.trainer(tmp_path, None, tiny.rows(8), **settings, **FIXED)
     batch = trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 1, "cpu")[0][0]["lhts_batch"]
-    scores = trainer._batches.scores(batch)
+    scores = trainer._batches.scorer.scores(batch)
     weights = trainer._objective.estimator.weights(scores).log_loss
-    log_p = trainer._batches.logits(scores.hidden).log_softmax(-1)
+    log_p = trainer._batches.scorer.logits(scores.hidden).log_softmax(-1)
     trainer.train()
     log = trainer.state.log_history[0]
     assert log["effective_sample_size"] == pytest.approx(float(weights.mean() ** 2 / weights.square().mean()))
@@ -97,7 +97,7 @@ def test_logged_diagnostics_match_the_weights(tmp_path):
 
 @pytest.mark.parametrize(
     ("source", "estimator"),
-    [("corpus", "paper"), *((s, "control_variate") for s in ("corpus", "reference", "myopic", "model"))],
+    [("corpus", "paper"), *((s, "control_variate") for s in ("corpus", "reference", "myopic", "model", "particles"))],
 )
 def test_accumulation_equals_one_large_batch(tmp_path, source, estimator):
     settings = {"sample_source": source, "estimator": estimator, "temperature_range": (0.5, 1.1)}
@@ -144,7 +144,7 @@ def test_bf16_gives_nearly_the_float32_gradient(tmp_path, kind, weights):
     assert "forward" not in vars(model) or not hasattr(model.forward, "__wrapped__")
 
 
-@pytest.mark.parametrize("source", ["corpus", "reference", "myopic", "model"])
+@pytest.mark.parametrize("source", ["corpus", "reference", "myopic", "model", "particles"])
 @pytest.mark.parametrize("horizon", [3, 40])
 def test_long_rows_at_a_small_temperature_stay_finite_in_bf16(tmp_path, source, horizon):
     settings = {"temperatures": [0.05, 1.5], "horizon": horizon, "bf16": True, "max_new_tokens": 30}
@@ -158,7 +158,7 @@ def test_training_moves_q_and_leaves_p_alone_without_dropout(tmp_path, peft):
     trainer = tiny.trainer(tmp_path, None, tiny.rows(), parts=parts, max_steps=3, disable_dropout=False)
     trainer.train()
     model, rows = trainer.model.train(), [{"input_ids": [tiny.START, 5, 6, 7], "labels": [-100, 5, 6, 7]}]
-    scores = trainer._batches.scores(trainer._batches.make(collate(rows), (0,), 0))
+    scores = trainer._batches.scorer.scores(trainer._batches.make(collate(rows), (0,), 0))
     assert float(scores.log_probs.sum()) == pytest.approx(float(exact.log_probs(tiny.base(), [0], [(5, 6, 7)])), 1e-5)
     assert model.language_model.transformer.drop.training
     assert model.temperature_prefix.vector.any()
@@ -219,7 +219,7 @@ def test_corpus_scores_are_cached_by_data_and_model(tmp_path):
     assert passes(tiny.learned(kind="full", seed=1), tiny.rows())[0] == 2
 
 
-@pytest.mark.parametrize("source", ["corpus", "myopic"])
+@pytest.mark.parametrize("source", ["corpus", "myopic", "particles"])
 def test_evaluation_repeats_and_leaves_training_alone(tmp_path, source):
     def run(**settings):
         parts = {"eval_dataset": tiny.rows(seed=1), "peft_config": tiny.lora()}
@@ -290,7 +290,7 @@ def test_every_form_of_data_set_gives_the_same_gradient(tmp_path, form):
     [
         (None, "control_variate", "myopic"),
         (None, "paper", "reference"),
-        ([{"prompt": "ab"}], "control_variate", "myopic"),
+        ([{"prompt": "ab"}], "control_variate", "model"),
         ([{"messages": [{"role": "user", "content": "hi"}]}], "paper", "reference"),
         ([{"text": "abc"}], "control_variate", "corpus"),
         ([{"prompt": "ab", "completion": "c"}], "paper", "corpus"),

@@ -25,6 +25,10 @@ CASES = {
     "reference": {"sample_source": "reference"},
     "myopic": {"sample_source": "myopic"},
     "model": {"sample_source": "model"},
+    "particles": {"sample_source": "particles", "num_particles": 3},
+    "fresh pools": {"sample_source": "particles", "num_particles": 3, "fresh_pools": True},
+    "short step": {"sample_source": "model"},
+    "short step of a corpus": {},
     "no data": {},
     "stream": {},
     "checkpointing": {"activation_checkpointing": True},
@@ -34,8 +38,8 @@ LAYOUTS = [("gpt2", False), ("gpt2", True), ("llama", True)]
 
 
 def train(folder, case, batch_size, accumulation):
-    """Three steps of eight rows."""
-    rows = datasets.Dataset.from_list(tiny.rows(24))
+    """Three steps of eight rows, of which the second is short in the cases so named."""
+    rows = datasets.Dataset.from_list(tiny.rows({"short step": 13, "short step of a corpus": 9}.get(case, 24)))
     data = {"no data": None, "stream": rows.to_iterable_dataset()}.get(case, rows)
     model = tiny.base() if case == "no data" else tiny.learned(kind="full" if case == "full" else "adapter")
     recorder, seen = tiny.Gradients(), []
@@ -53,7 +57,7 @@ def train(folder, case, batch_size, accumulation):
         "logs": [
             [log[key] for key in ("loss", "kl", "effective_sample_size")] for log in trainer.state.log_history[:3]
         ],
-        "temperatures": torch.cat([batch.temperatures for batch in seen]),
+        "temperatures": torch.cat([batch.temperatures[batch.segments.live.any(1)] for batch in seen]),
         "tokens": torch.cat([batch.targets for batch in seen]),
     }
 
@@ -124,7 +128,7 @@ def sharded_step(folder, family, grouped, shard):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    results = {case: train(folder / "out", case, 2, 2) for case in CASES}
+    results = {case: train(folder / case, case, 2, 2) for case in CASES}
     results["quark"] = train_quark(folder / "quark", 4)
     results["diffusion"] = tiny_images.trained_weights(folder / "diffusion", 2, 2)
     own = folder / f"pipeline{os.environ['RANK']}"
