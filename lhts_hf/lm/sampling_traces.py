@@ -123,7 +123,9 @@ class ForkingReplies:
         size = proposal.shape[1]
         children, new_rows = (state.rows * size + tokens)[going].unique(return_inverse=True)
         parents = children // size
-        after = Replies(live.only(~ends), Trace(trace.rows, trace.running[going], steps), new_rows, state.owners[parents])
+        after = Replies(
+            live.only(~ends), Trace(trace.rows, trace.running[going], steps), new_rows, state.owners[parents]
+        )
         return after, Extension(parents, children % size)
 
 

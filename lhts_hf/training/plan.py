@@ -58,7 +58,7 @@ class Plan:
 
     @property
     def length_policy(self) -> str:
-        """The policy that the model records. For stepwise pools that is "neutral" with no costs, which means stepwise."""
+        """The policy that the model records. It stores the stepwise one as "neutral" with no costs."""
         made = self.given_pools if self.choice.source.pooled else None
         return "exact" if made is not None and made.length_policy == "exact" else self.args.length_policy
 

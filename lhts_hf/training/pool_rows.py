@@ -74,7 +74,7 @@ def pool_rows(data: Iterable[Row], model: LHTSForCausalLM, vocabulary: str | Non
 
 
 def number_copies(rows: Any, wanted: bool) -> Any:
-    """Tokenized prompts with the column `COPY` if it is `wanted`, else without. In a stream, equal prompts share a pool."""
+    """Tokenized prompts, with the column `COPY` only if it is `wanted`. In a stream, equal prompts share a pool."""
     if not isinstance(rows, datasets.Dataset) or POOL in rows.column_names:
         return rows
     if COPY in rows.column_names:

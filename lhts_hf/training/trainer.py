@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerState, set_seed
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import align_special_tokens
+from transformers.trainer_utils import align_special_tokens, has_length
 
 from ..data.preparing import collate
 from ..data.tokenizing import TEMPERATURE
@@ -54,7 +54,8 @@ class LHTSTrainer(LanguageModelTrainer):
         model: an `LHTSForCausalLM`, or a stock causal LM or a name, which is wrapped.
         args: an `LHTSTrainingArguments`.
         train_dataset: rows of `text`, `prompt` with or without `completion`, `messages`, or `input_ids` with optional
-            `labels`, or the rows with a `pool` that `lhts generate` writes. With none, the trainer samples from the base model.
+            `labels`, or the rows with a `pool` that `lhts generate` writes. With none, the trainer samples from the
+            base model.
         eval_dataset: rows of the same kinds, or a dict of such data sets.
         processing_class: the tokenizer. Defaults to the model's own. Rows of `input_ids` need none.
         ref_model: p, if it is not the model's starting point. Not with LoRA.
@@ -200,15 +201,20 @@ class LHTSTrainer(LanguageModelTrainer):
         collated = list(islice(epoch_iterator, num_batches))
         if not collated:
             return [], None
-        # accelerate fills an epoch's last batches with rows from its start, which one process alone would not see.
-        loader = self.accelerator.gradient_state
-        last_rows = max(0, loader.remainder) if loader.end_of_dataloader else 0
         with self._signals.stopping_at_once() if self.state.global_step == 0 else nullcontext():
-            batches, _ = self._make_batches(collated, (_TRAINING, self.state.global_step), last_rows=last_rows)
+            batches, _ = self._make_batches(collated, (_TRAINING, self.state.global_step), last_rows=self._last_rows())
             self._begin_training(batches)
         count, distinct = self._token_counts(batches)
         self.tokens_trained += distinct
         return [self._as_inputs(batch) for batch in batches], count
+
+    def _last_rows(self) -> int:
+        """At an epoch's end, the rows that the processes' last batches really hold, if accelerate has filled them up."""
+        args = self.args
+        is_filled = args.world_size > 1 and has_length(self.train_dataset) and not args.dataloader_drop_last
+        if not (is_filled and self.accelerator.gradient_state.end_of_dataloader):
+            return 0
+        return len(self.train_dataset) % (args.train_batch_size * args.world_size)
 
     @staticmethod
     def _as_inputs(batch: Batch) -> Json:
