@@ -209,7 +209,7 @@ class LHTSTrainer(LanguageModelTrainer):
         return [self._as_inputs(batch) for batch in batches], count
 
     def _last_rows(self) -> int:
-        """At an epoch's end, the rows that the processes' last batches really hold, if accelerate has filled them up."""
+        """At an epoch's end, the rows that the processes' last batches hold before accelerate fills them up."""
         args = self.args
         is_filled = args.world_size > 1 and has_length(self.train_dataset) and not args.dataloader_drop_last
         if not (is_filled and self.accelerator.gradient_state.end_of_dataloader):

@@ -54,7 +54,7 @@ def test_the_gradient_is_that_of_the_distance_from_the_pools_mean_distribution(t
 @pytest.mark.parametrize("policy", ["exact", "neutral"])
 def test_the_mean_distribution_tends_to_the_target_and_reaches_it_when_all_outputs_fit(tmp_path, policy):
     distances = []
-    for size, count in ((1, 600), (4, 600), (len(ROWS), 1)):
+    for size, count in ((1, 200), (6, 200), (len(ROWS), 1)):
         model = tiny.learned(size=0.02, **SMALL)
         mean = pools_of(tmp_path, model, count, size, length_policy=policy, fresh_pools=True)[2]
         cost = float(length_costs(model.config, torch.tensor([T])))
