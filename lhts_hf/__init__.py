@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .paper.diffusion.trainer import LHTSDiffusionTrainer as LHTSDiffusionTrainer
     from .paper.quark.arguments import QuarkTrainingArguments
     from .paper.quark.trainer import QuarkTrainer
+    from .release.export import export_model
     from .tasks.evaluating import evaluate_task
     from .training.arguments import LHTSTrainingArguments
     from .training.trainer import LHTSTrainer
@@ -39,6 +40,7 @@ __all__ = [
     "SamplingParams",
     "TemperedELBOCallback",
     "evaluate_task",
+    "export_model",
     "metric_path",
 ]
 
@@ -56,6 +58,7 @@ _MODULES = {
     "QuarkTrainingArguments": "paper.quark.arguments",
     "TemperedELBOCallback": "evaluation.callback",
     "evaluate_task": "tasks.evaluating",
+    "export_model": "release.export",
     "metric_path": "evaluation.metrics",
 }
 

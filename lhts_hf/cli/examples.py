@@ -18,6 +18,6 @@ EXAMPLES = {
     "train diffusion": "--dataset images --long_horizon_temperature 0.99 --output outputs/ddpm",
     "harness": f"{_CHAT} {_PARTICLES} --tasks gsm8k --limit 20",
     "serve": f"{_CHAT} {_PARTICLES} --port 8000",
-    "export": "--model outputs/mine --long_horizon_temperature 0.5 --output outputs/folded",
+    "export": "--model outputs/mine --long_horizon_temperature 0.5 --target ollama --output outputs/ollama",
     "publish": "--model outputs/mine --repo_id NAMESPACE/NAME --dry_run",
 }

@@ -3,39 +3,37 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..options import checked_temperatures, option
+from ..data.options import PromptOptions
+from ..options import option
+from ..release.options import ExportOptions
 from .parsing import parse_options
 
 
 @dataclass
-class ExportOptions:
+class ExportFlags(PromptOptions, ExportOptions):
     model: str | None = option(None, "An LHTS checkpoint: a folder or a Hub id.")
     output_dir: str | None = option(None, "A new or empty folder.")
-    long_horizon_temperature: float | None = option(
-        None, "Fold this one temperature into a stock model, which needs no custom code."
+    tokenizer: str | None = option(None, "A tokenizer's folder or Hub id, if the model does not bring one.")
+    prompts: str | None = option(
+        None, "Prompts to measure the loss on. By default everyday questions for a chat model, else an empty prompt."
     )
-    dtype: str | None = option(
-        None, "The precision of a folded model. By default float32.", choices=("float32", "bfloat16", "float16")
-    )
-    target: str = option(
-        "transformers", "The program that will load a folded model.", choices=("transformers", "llama.cpp")
-    )
+    dataset_split: str | None = option(None, "The split of the prompts to read. By default train, or the only one.")
+    dataset_config: str | None = option(None, "The configuration of a Hub data set.")
+
+    def __post_init__(self) -> None:
+        if not self.model or not self.output_dir:
+            raise ValueError("Give both --model and --output_dir.")
+        PromptOptions.__post_init__(self)
+        ExportOptions.__post_init__(self)
 
 
 def run(argv: list[str]) -> None:
-    options = parse_options(argv, "export", ExportOptions, "Write a checkpoint as a folder that needs no other.")
-    if not options.model or not options.output_dir:
-        raise ValueError("Give both --model and --output_dir.")
-    if options.long_horizon_temperature is not None:
-        checked_temperatures("long_horizon_temperature", options.long_horizon_temperature)
-    elif options.dtype:
-        raise ValueError("--dtype applies only to a folded model. Add --long_horizon_temperature, or remove it.")
-    elif options.target != "transformers":
-        raise ValueError(f"{options.target} runs a model at one fixed T. Add --long_horizon_temperature.")
-    folder = Path(options.output_dir)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise FileExistsError(f"{folder} already exists. Give a new or empty folder as --output_dir.")
+    text = "Write a checkpoint for other programs, measure what that loses, and print the commands that run it."
+    flags = parse_options(argv, "export", ExportFlags, text)
     from ..release.export import export
+    from .machine import best_device, prepare_device
 
-    export(options.model, folder, options.long_horizon_temperature, options.dtype, options.target)
-    print(f"Exported to {folder}")
+    prepare_device(best_device())
+    folder = Path(str(flags.output_dir))
+    reading = {"split": flags.dataset_split, "config_name": flags.dataset_config}
+    print(export(str(flags.model), folder, flags, flags.tokenizer, flags.prompts, flags, **reading))

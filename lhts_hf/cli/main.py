@@ -17,7 +17,7 @@ _COMMANDS = {
     "harness": "run lm-evaluation-harness with a long horizon temperature and particles",
     "playground": "compare two samplers' replies in a browser",
     "serve": "serve a model through the OpenAI API",
-    "export": "write a standalone checkpoint, or one temperature as a stock model",
+    "export": "write a trained model for peft, llama.cpp or Ollama, or as a checkpoint that needs no other",
     "publish": "check a folder, and upload its model to the Hub",
 }
 

@@ -43,7 +43,7 @@ def run(argv: list[str]) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         release = Path(temporary)
         prepare_release(options.folder, release)
-        print(f"{options.folder} loads and generates. The release holds:")
+        print(f"{options.folder} passes its checks. The release holds:")
         for name in _files(release):
             print(f"  {name} ({(release / name).stat().st_size:,} bytes)")
         if left := sorted(path.name for path in options.folder.iterdir() if not (release / path.name).exists()):

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
@@ -32,25 +32,6 @@ FIGURES = {  # the title and the digits of each
 }
 _SOURCES = {"corpus": "a corpus", "reference": "samples of the base model", "myopic": "myopic samples"}
 _TEMPLATE = Path(__file__).with_name("card.md.jinja")
-LLAMA_CPP_SAMPLING = "--temp 1 --top-k 0 --top-p 1 --min-p 0"
-_LLAMA_CPP_USAGE = f"""This folder is for llama.cpp, which puts the prefix token first in every prompt.
-
-```bash
-convert_hf_to_gguf.py . --outtype f32 --outfile model-f32.gguf
-llama-quantize model-f32.gguf model-q8_0.gguf Q8_0
-llama-server --model model-q8_0.gguf {LLAMA_CPP_SAMPLING}
-```
-
-Keep those sampling flags: the server's defaults cut the distribution, which changes the target. Quantizing changes it
-too. `scripts/studies/check_llama_cpp.py` in lhts_hf measures how much of a model's gain each format keeps."""
-
-
-class Folded(NamedTuple):
-    """What a card says of an export at one temperature."""
-
-    temperature: float
-    for_chats: bool = False  # only the chat template inserts the prefix
-    for_llama_cpp: bool = False
 
 
 def is_own_writing(path: Path) -> bool:
@@ -101,30 +82,16 @@ def name_repository(card: bytes, repo_id: str) -> bytes:
     return card.replace(PLACE.encode(), f"name = {repo_id!r}".encode())
 
 
-def _usage(config: LHTSConfig, folded: Folded | None) -> str:
+def _usage(config: LHTSConfig) -> str:
     low, high = config.trained_temperatures or (1, 1)
     text = "It needs transformers and peft. Add `num_particles=8` to come closer to the target, at more cost."
-    options = ", trust_remote_code=True"
     arguments = f"long_horizon_temperature={min(max(0.5 if (config.card or {}).get('chat') else 0.8, low), high):g}"
-    if folded is not None:
-        text = f"This is a stock model, fixed at T = {folded.temperature:g}. "
-        if config.start_token_id is None:
-            text += "It takes chats only. "
-        if folded.for_llama_cpp:
-            return text + _LLAMA_CPP_USAGE
-        source = "only the chat template" if folded.for_chats else "the tokenizer"
-        text += (
-            f"Every input must begin with one BOS token, which {source} adds. Sample at temperature 1, with no top-k "
-            "or top-p."
-        )
-        options = ""
-        arguments = "temperature=1.0"
     prompt = '"the best way to"'
-    if (config.card or {}).get("chat") or (folded and folded.for_chats):
+    if (config.card or {}).get("chat"):
         prompt = '[{"role": "user", "content": "Name a colour."}]'
     return (
         f"{text}\n\n```python\nfrom transformers import pipeline\n\n{PLACE}\n"
-        f'generate = pipeline("text-generation", name{options})\nprompt = {prompt}\n'
+        f'generate = pipeline("text-generation", name, trust_remote_code=True)\nprompt = {prompt}\n'
         f'print(generate(prompt, {arguments}, max_new_tokens=20)[0]["generated_text"])\n```'
     )
 
@@ -202,12 +169,12 @@ def _model_index(results: Json) -> list[EvalResult]:
     ]
 
 
-def render_card(config: LHTSConfig, folded: Folded | None = None) -> str:
-    """The card of a checkpoint, or of the stock model that one of its temperatures was folded into."""
+def render_card(config: LHTSConfig, usage: str | None = None, library_name: str = "transformers") -> str:
+    """The card of a checkpoint. An export of it gives its own `usage`, in Markdown."""
     card = config.card or {}
     base = hub_base(config)
     title = f"LHTS for {base}" if base else "An LHTS model"
-    metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", "base_model": base}
+    metadata = {"library_name": library_name, "pipeline_tag": "text-generation", "base_model": base}
     metadata |= {key: value for key, value in card.items() if key in _METADATA}
     index = _model_index(card.get("results") or {})
     return fill_card(
@@ -215,7 +182,7 @@ def render_card(config: LHTSConfig, folded: Folded | None = None) -> str:
         title=as_text(title),
         summary="Ordinary temperature sharpens one token at a time. This model uses Long Horizon Temperature Scaling "
         "(Shih, Sadigh and Ermon, 2023): it aims at p(x)^(1/T) over the whole output, where p is the base model.",
-        usage=_usage(config, folded),
+        usage=usage or _usage(config),
         facts=_training_facts(config),
         results=_results(card),
         limits=[

@@ -23,7 +23,7 @@ def tokenizer_of(path: Path) -> GgufTokenizer:
     return GgufTokenizer.of(GgufFile(path, vocabulary_only=True))
 
 
-def _parts(path: Path) -> list[Path]:
+def file_parts(path: Path) -> list[Path]:
     """The file, or all parts of a model that is split into several."""
     split = re.fullmatch(r"(.*)-\d{5}(-of-\d{5}\.gguf)", path.name)
     return sorted(path.parent.glob(f"{glob.escape(split[1])}-?????{split[2]}")) if split else [path]
@@ -69,7 +69,7 @@ class GgufBackend(Backend):
     @cached_property
     def _checksums(self) -> list[str]:
         checksums = []
-        for part in _parts(self.file.path):
+        for part in file_parts(self.file.path):
             with part.open("rb") as data:
                 checksums.append(hashlib.file_digest(data, "sha256").hexdigest())
         return checksums

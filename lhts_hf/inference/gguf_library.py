@@ -50,7 +50,7 @@ def _free_with(owner: object, free: Callable[..., None], *arguments: object) -> 
 class GgufFile:
     """A model that llama.cpp has loaded, with as many layers on a GPU as its build allows."""
 
-    def __init__(self, path: Path, vocabulary_only: bool = False) -> None:
+    def __init__(self, path: Path, vocabulary_only: bool = False, adapter: Path | None = None) -> None:
         llama_cpp.llama_log_set(_log, ctypes.c_void_p(0))
         llama_cpp.llama_backend_init()
         _errors.clear()
@@ -69,6 +69,9 @@ class GgufFile:
         if llama_cpp.llama_vocab_type(self._vocabulary) == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
             raise ValueError(f"{path} holds no tokenizer. Convert the model again, from a folder that has one.")
         self.vocabulary_size = llama_cpp.llama_vocab_n_tokens(self._vocabulary)
+        self.adapter: Any = adapter and llama_cpp.llama_adapter_lora_init(handle, bytes(adapter))  # freed with it
+        if adapter and not self.adapter:
+            raise ValueError(f"The adapter does not load on {path}. {_reason()}")
 
     def __reduce__(self) -> tuple[object, ...]:
         """Only a tokenizer is ever copied or pickled, so a copy has the vocabulary alone."""
@@ -179,6 +182,9 @@ class Context:
         self._handle: Any = llama_cpp.llama_init_from_model(self.model.handle, settings)
         if not self._handle:
             raise OSError(f"No cache of {cells:,} tokens could be made. Lower `batch_size`. {_reason()}")
+        if self.model.adapter:
+            adapters = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(self.model.adapter)
+            llama_cpp.llama_set_adapters_lora(self._handle, adapters, 1, (ctypes.c_float * 1)(1.0))
         self._batch: Any = llama_cpp.llama_batch_ext_init(self._handle)
         self._memory: Any = llama_cpp.llama_get_memory(self._handle)
         self._close = _free_with(self, _free_context, self._handle, self._batch, self.model)

@@ -57,13 +57,13 @@ def _settings_digest(settings: Json) -> str:
     return digest(kept(settings))
 
 
-def _hidden_states(policy: Policy, rows: list[list[int]]) -> list[torch.Tensor]:
+def hidden_states_of(policy: Policy, rows: list[list[int]], temperature: float = 1.0) -> list[torch.Tensor]:
     """What the output layer reads after each token of each row."""
     if takes_trees(policy.network):
-        hidden, places = tree_hidden_states(policy, rows, [1.0] * len(rows))
+        hidden, places = tree_hidden_states(policy, rows, [temperature] * len(rows))
         return [hidden[own.to(hidden.device)] for own in places]
     batches = (policy.place(torch.tensor([row])) for row in rows)
-    return [policy.hidden_states(ids, torch.ones_like(ids), torch.ones(1))[0] for ids in batches]
+    return [policy.hidden_states(ids, torch.ones_like(ids), torch.tensor([temperature]))[0] for ids in batches]
 
 
 @dataclass(kw_only=True, eq=False)
@@ -126,7 +126,7 @@ class TorchBackend(Backend):
         with evaluation_mode(reference.network), reference.fast_products():
             for begin in range(0, len(rows), _SCORED_ROWS):
                 part = slice(begin, begin + _SCORED_ROWS)
-                for states, reply in zip(_hidden_states(reference, rows[part]), replies[part], strict=True):
+                for states, reply in zip(hidden_states_of(reference, rows[part]), replies[part], strict=True):
                     tables = (states[-len(reply) - 1 : -1], torch.tensor(reply, dtype=torch.long, device=states.device))
                     chunks = zip(*(table.split(_SCORED_TOKENS) for table in tables), strict=True)
                     steps = [pick(reference.head(hidden).log_softmax(-1), tokens) for hidden, tokens in chunks]

@@ -1,4 +1,14 @@
-"""One temperature of an LHTS model as a stock model. docs/publishing.md has the reasoning."""
+"""One temperature of an LHTS model as a whole stock model.
+
+LoRA is merged at the scale 1 - T. The myopic skip and the lookahead term go into an untied output layer. The prefix
+becomes a new token, which the model must never emit. A row of zeros would not ensure that, so its logit is made about
+-10,000, in one of three ways:
+
+- An output layer with a bias (Phi) holds it there.
+- A final LayerNorm (GPT-2, GPT-NeoX, BLOOM, most of OPT) moves its gain and shift into the output layer, and its new
+  shift of 1 carries a bias.
+- RMSNorm (Llama, Mistral, Qwen3) has no constant, so the residual stream gains a coordinate that is always positive.
+"""
 
 import copy
 import math
@@ -7,20 +17,22 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
+from ..hub.export_limits import final_layer_norm, folding_obstacle
 from ..lm.load_base import base_weights
 from ..lm.model_adapter import ScaledLoraLinear
-from ..lm.model_network import Network, logit_cap
+from ..lm.model_network import Network
 from ..lm.model_policy import Policy
 from ..lm.model_probes import check_separable
 from ..model import LHTSForCausalLM
+from .lookahead import affine_map, name_of
 
 _NEVER = -1e4  # the prefix token's logit
-_WIDENABLE = ("llama", "mistral", "qwen3")  # RMSNorm throughout, and a head size that is independent of the width
 _TOLERANCE = 0.01  # of a log-probability, in float32
 
 
 def _refuse(reason: str) -> ValueError:
-    return ValueError(f"Cannot fold a temperature into this model: {reason}. Export it without a temperature.")
+    remedy = "If it was trained with LoRA, use --target adapter or gguf-adapter. Else export it without a temperature."
+    return ValueError(f"Cannot fold a temperature into this model: {reason}. {remedy}")
 
 
 def _merged_weights(network: Network, strength: float) -> dict[str, Tensor]:
@@ -37,26 +49,11 @@ def _output_map(policy: Policy, temperature: float) -> tuple[Tensor, Tensor]:
     weight = layer.weight - layer.weight.mean(0)
     bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias - layer.bias.mean()
     if policy.lookahead is not None:
-        inputs = nn.functional.pad(torch.eye(weight.shape[1]), (0, 0, 1, 0))  # the origin, then each axis
-        outputs = policy.lookahead(inputs[None], torch.tensor([1 - temperature]))[0]
-        bias = bias + weight @ outputs[0]
-        weight = weight @ (outputs[1:] - outputs[0]).T
+        matrix, constant = affine_map(policy.lookahead, temperature)
+        bias = bias + weight @ constant
+        weight = weight @ matrix
     scale = policy.logit_scale(torch.tensor(temperature, dtype=torch.float64))
     return scale * weight, scale * bias
-
-
-def _final_layer_norm(network: Network) -> str | None:
-    """The name of the LayerNorm, with a weight and a bias, whose output is the last hidden state."""
-    outputs: dict[str, Tensor] = {}
-    hooks = [
-        module.register_forward_hook(lambda _, inputs, output, name=name: outputs.update({name: output}))
-        for name, module in network.named_modules()
-        if isinstance(module, nn.LayerNorm) and module.bias is not None
-    ]
-    hidden = network.base_model(input_ids=torch.tensor([[0, 1]]), use_cache=False)[0]
-    for hook in hooks:
-        hook.remove()
-    return next((name for name, output in outputs.items() if torch.equal(output.flatten(), hidden.flatten())), None)
 
 
 def _quantizable_size(width: int, heads: int) -> int:
@@ -96,10 +93,6 @@ def _widen(config: PreTrainedConfig, weights: dict[str, Tensor], embeddings: str
     weights[head][-1, width] = 3 * _NEVER  # both fit in float16
 
 
-def _name_of(network: Network, module: nn.Module) -> str:
-    return next(name for name, candidate in network.named_modules() if candidate is module)
-
-
 @torch.no_grad()
 def fold(
     model: LHTSForCausalLM, temperature: float, first_token: int | None = None, quantizable: bool = False
@@ -115,17 +108,13 @@ def fold(
     start = first_token if model.config.start_token_id is None else model.config.start_token_id
     if start is None:
         raise _refuse("it has no start token, and no chat template says which token its prefix sits on")
-    if getattr(source, "is_quantized", False):
-        raise _refuse("its base model is quantized")
+    if obstacle := folding_obstacle(source):
+        raise _refuse(obstacle)
     config = copy.deepcopy(source.config)
-    if logit_cap(config):
-        raise _refuse("its logits are capped, so the prefix token could not be kept from being emitted")
-    if config.get_text_config() is not config:
-        raise _refuse("it is not a plain text model")
     check_separable(source)
     weights = _merged_weights(source, 1 - temperature)
     weight, bias = _output_map(policy, temperature)
-    inputs, head = (_name_of(source, part) for part in (source.get_input_embeddings(), source.get_output_embeddings()))
+    inputs, head = (name_of(source, part) for part in (source.get_input_embeddings(), source.get_output_embeddings()))
     embeddings = weights[f"{inputs}.weight"]
     prefix = embeddings[start] + (1 - temperature) * model.temperature_prefix.vector
     weights[f"{inputs}.weight"] = torch.cat([embeddings, prefix[None]])
@@ -136,7 +125,7 @@ def fold(
     bias = nn.functional.pad(bias, (0, 1), value=_NEVER)
     if source.get_output_embeddings().bias is not None:
         weights |= {f"{head}.weight": weight, f"{head}.bias": bias}
-    elif norm := _final_layer_norm(source):
+    elif norm := final_layer_norm(source):
         # A normalised state sums to 0. With 1 added to each entry, its mean is 1, which can carry a bias.
         gain = weights[f"{norm}.weight"]
         shift = weights[f"{norm}.bias"]
@@ -144,11 +133,6 @@ def fold(
         weight = weight * gain
         weights[f"{head}.weight"] = weight - weight.mean(1, keepdim=True) + bias[:, None] / len(gain)
         weights |= {f"{norm}.weight": torch.ones_like(gain), f"{norm}.bias": torch.ones_like(shift)}
-    elif config.model_type not in _WIDENABLE:
-        raise _refuse(
-            f"{config.model_type} has no output bias and no final LayerNorm with one, so the prefix token could not "
-            f"be kept from being emitted. Of such models, {', '.join(_WIDENABLE)} are supported"
-        )
     elif bias[:-1].any():
         raise _refuse("its lookahead term has a constant, and the architecture has no bias to hold it")
     else:

@@ -1,59 +1,66 @@
-"""Export a checkpoint, run llama.cpp's converter, quantizer and server on it, and compare its predictions with ours.
+"""Run a chat model's adapter in llama-server and Ollama, and measure its gain against the same quantized base.
 
-    python scripts/studies/check_llama_cpp.py model_cards/lhts-gpt2 --temperature 0.8 --programs LLAMA_CPP/bin
+    python scripts/studies/check_llama_cpp.py model_cards/lhts-smollm2-135m-instruct --temperature 0.5 \
+        --questions HELD_OUT --programs FOLDER --bases base-Q8_0.gguf base-Q4_K_M.gguf --work outputs/engines
 
-The folder must hold convert_hf_to_gguf.py, llama-quantize and llama-server. The converter needs the packages gguf and
-sentencepiece. Outputs are sampled once from our q_T, and every format predicts the same positions of them.
+`--programs` holds llama-server and ollama, which run the export's own commands on 127.0.0.1. Each samples a reply to
+each question, and llama-server also samples the base model at a myopic temperature. llama.cpp then scores every reply
+under the quantized base, as p, and under the adapter on it, as q. A run that is stopped continues where it was.
 """
 
 import argparse
 import json
+import os
+import shlex
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import cast
 from urllib.request import ProxyHandler, Request, build_opener
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from lhts_hf import LHTSForCausalLM
-from lhts_hf.evaluation.elbo import prompts_from_model
-from lhts_hf.evaluation.intervals import jackknife, mean
-from lhts_hf.evaluation.samples import Sampler
-from lhts_hf.evaluation.sampling import Engine
-from lhts_hf.files import Json
-from lhts_hf.hub.card import LLAMA_CPP_SAMPLING, show
-from lhts_hf.hub.tokenizers_by_name import own_tokenizer
-from lhts_hf.inference.prompts import prompts_from_rows
-from lhts_hf.release.export import export
+from lhts_hf import LLM, export_model
+from lhts_hf.data.options import PromptOptions
+from lhts_hf.data.question_files import read_questions
+from lhts_hf.evaluation.intervals import mean, ratio
+from lhts_hf.files import Json, write_text
+from lhts_hf.hub.card import show
+from lhts_hf.inference.gguf_library import GgufFile
+from lhts_hf.inference.torch_backend import TorchBackend
+from lhts_hf.release.commands import GGUF_ADAPTER, MODELFILE, for_gguf_adapter
+from lhts_hf.release.gguf_adapter import in_llama_cpp
+from lhts_hf.release.measuring import Sample
+from lhts_hf.release.source import Source
 
-FORMATS = ("F32", "Q8_0", "Q4_K_M")
-TOP = 128  # tokens that the server reports at each position. All others count as one.
-SLOTS = 8
-PROMPT_LENGTH = 11
-# The drawn token is ignored, and the report is from before the bias. The server would hold back part of a character.
-_ONE_PREDICTION = {"n_predict": 1, "n_probs": TOP, "logit_bias": [["a", 1000]], "temperature": 0}
 Post = Callable[[str, Json], Json]
 
 
-def run(*command: object) -> None:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr[-2000:]}")
+class Store(dict[str, Json]):
+    """Results by name, kept in a file."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(json.loads(path.read_bytes()) if path.exists() else {})
+        self.path = path
+
+    def keep(self, name: str, value: Json) -> None:
+        self[name] = value
+        write_text(self.path, json.dumps(self))
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 @contextmanager
-def serving(program: Path, model: Path) -> Iterator[Post]:
-    """Run the card's command, on one thread and a free local port."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+def serving(command: list[str], port: int, ready: str, log: Path, **environment: str) -> Iterator[Post]:
+    """Run a server until the block ends. `ready` is a path that answers once it is up."""
     opener = build_opener(ProxyHandler({}))
 
     def post(path: str, body: Json) -> Json:
@@ -61,119 +68,151 @@ def serving(program: Path, model: Path) -> Iterator[Post]:
         with opener.open(request, timeout=600) as response:
             return json.load(response)
 
-    flags = f"{LLAMA_CPP_SAMPLING} --host 127.0.0.1 --port {port} --threads 1 --parallel {SLOTS} --cache-ram 0"
-    command = [str(program), "--model", str(model), "--ctx-size", str(256 * SLOTS), *flags.split()]
-    log = model.with_suffix(".log")
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
+    settings = {**os.environ, **environment}
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, env=settings) as server:
         try:
             while server.poll() is None:
-                with suppress(OSError):
-                    post("tokenize", {"content": ""})
+                with suppress(OSError), opener.open(f"http://127.0.0.1:{port}/{ready}"):
                     break
                 time.sleep(0.2)
             else:
-                sys.exit(f"llama-server stopped:\n{log.read_text(errors='replace')[-2000:]}")
+                sys.exit(f"{command[0]} stopped. See {log}.")
             yield post
         finally:
             server.terminate()
 
 
-def forced_predictions(post: Post, prompts: list[list[int]], outputs: list[list[int]]) -> list[list[list[Json]]]:
-    """For each row and each token of its output, the server's likeliest tokens there. Rows advance together."""
-    found: list[list[list[Json]]] = [[] for _ in prompts]
-    for begin in range(0, len(prompts), SLOTS):
-        group = range(begin, min(begin + SLOTS, len(prompts)))
-        for step in range(max(len(outputs[row]) for row in group)):
-            rows = [row for row in group if step < len(outputs[row])]
-            bodies = [
-                {"prompt": prompts[row] + outputs[row][:step], "id_slot": row - begin, **_ONE_PREDICTION}
-                for row in rows
-            ]
-            with ThreadPoolExecutor(SLOTS) as pool:
-                for row, reply in zip(rows, pool.map(lambda body: post("completion", body), bodies), strict=True):
-                    found[row].append(reply["completion_probabilities"][0]["top_logprobs"])
-    return found
+class Check:
+    """Both engines on one GGUF base."""
+
+    def __init__(self, options: argparse.Namespace, base: Path, llm: LLM) -> None:
+        self.options = options
+        self.base = base.absolute()
+        self.llm = llm
+        self.folder = options.work.absolute() / base.stem
+        self.files = self.folder / "export"
+        self.store = Store(self.folder / "results.json")
+        prompter, questions = read_questions(options.questions, PromptOptions(chat=True), limit=options.limit)
+        self.chats = [prompter.row(question)["messages"] for question in questions]
+        self.prompts = [prompt.tokens for prompt in llm.ask(prompter, questions)]
+
+    def _missing(self, sampler: str, count: int | None = None) -> list[int]:
+        return [row for row in range(len(self.prompts))[:count] if f"{sampler} {row}" not in self.store]
+
+    def export(self) -> None:
+        """The target ollama writes the file of gguf-adapter too."""
+        if "export" not in self.store:
+            export = export_model(self.llm, self.files, self.options.temperature, target="ollama", base_gguf=self.base)
+            self.store.keep("export", {"report": str(export)})
+
+    def sample_in_llama_server(self) -> None:
+        source = Source(cast(TorchBackend, self.llm.backend).model, self.llm.tokenizer, self.options.temperature)
+        program, *flags = shlex.split(for_gguf_adapter(self.files, source, self.base).code)
+        port = free_port()
+        own = f"--host 127.0.0.1 --port {port} --threads 1 --parallel 1 --ctx-size 1024 --cache-ram 0".split()
+        myopic = {"lora": [{"id": 0, "scale": 0}], "temperature": self.options.myopic_temperature}
+        command = [str(self.options.programs / program), *flags, *own]
+        with serving(command, port, "health", self.folder / "llama-server.log") as post:
+            for sampler, settings in (("llama-server", {}), ("myopic", myopic)):
+                for row in self._missing(sampler):
+                    text = post("apply-template", {"messages": self.chats[row]})["prompt"]
+                    if post("tokenize", {"content": text, "add_special": True})["tokens"] != self.prompts[row]:
+                        sys.exit(f"llama-server reads question {row + 1} as other tokens than we do.")
+                    body = {"prompt": text, "n_predict": self.options.max_new_tokens, "seed": row, **settings}
+                    reply = post("completion", {**body, "return_tokens": True})
+                    self.store.keep(f"{sampler} {row}", {"tokens": reply["tokens"]})
+
+    def sample_in_ollama(self) -> None:
+        """Ollama gives no token ids, so they are found by their bytes."""
+        file = GgufFile(self.base, vocabulary_only=True)
+        ids = {file.piece(token): token for token in range(file.vocabulary_size)}
+        program = str(self.options.programs / "ollama")
+        port = free_port()
+        environment = {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "HOME": str(self.folder)}
+        environment["OLLAMA_MODELS"] = str(self.folder / "models")
+        with serving([program, "serve"], port, "", self.folder / "ollama.log", **environment) as post:
+            create = [program, "create", "lhts", "--file", str(self.files / MODELFILE)]
+            subprocess.run(create, env={**os.environ, **environment}, check=True, capture_output=True)
+            for row in self._missing("Ollama", self.options.ollama_limit):
+                settings = {"num_predict": self.options.max_new_tokens, "seed": row, "num_thread": 1, "num_ctx": 1024}
+                body = {"model": "lhts", "messages": self.chats[row], "stream": False, "logprobs": True}
+                reply = post("api/chat", {**body, "options": settings})
+                if reply["prompt_eval_count"] != len(self.prompts[row]):
+                    sys.exit(f"Ollama reads question {row + 1} as other tokens than we do.")
+                steps = reply.get("logprobs", [])
+                tokens = [ids.get(bytes(step["bytes"])) for step in steps]
+                if None in tokens:  # a part of a character, which Ollama does not report as it is
+                    self.store.keep(f"Ollama {row}", {"tokens": []})
+                    continue
+                if reply["done_reason"] == "stop":
+                    tokens.append(self.llm.tokenizer.eos_token_id)
+                self.store.keep(f"Ollama {row}", {"tokens": tokens, "reported": [step["logprob"] for step in steps]})
+
+    def score(self) -> None:
+        """Each reply's expected log p and entropy, summed over the vocabulary at each step as `lhts evaluate` does."""
+        base = in_llama_cpp(self.base, None, 1.0)
+        adapted = in_llama_cpp(self.base, self.files / GGUF_ADAPTER, 1.0)
+        names = [name for name, found in self.store.items() if found.get("tokens") and "log_p" not in found]
+        samples = [Sample(self.prompts[int(name.split()[-1])], self.store[name]["tokens"]) for name in names]
+        own = adapted([sample for name, sample in zip(names, samples, strict=True) if not name.startswith("myopic")])
+        for name, sample, logits in zip(names, samples, base(samples), strict=True):
+            is_myopic = name.startswith("myopic")
+            drawn_from = logits if is_myopic else next(own)
+            temperature = self.options.myopic_temperature if is_myopic else self.options.temperature
+            log_q = (drawn_from / temperature).log_softmax(-1)
+            terms = {
+                "log_p": float((log_q.exp() * logits.log_softmax(-1)).sum()),
+                "entropy": float(-(log_q.exp() * log_q).sum()),
+            }
+            if reported := self.store[name].get("reported"):  # Ollama's own log-probabilities, at a temperature of 1
+                for key, table in (("error", drawn_from), ("error_without", logits)):
+                    ours = table.log_softmax(-1)[range(len(reported)), sample.reply[: len(reported)]]
+                    terms[key] = float((ours - torch.tensor(reported)).abs().mean())
+            self.store.keep(name, self.store[name] | terms)
+
+    def report(self) -> None:
+        temperature = self.options.temperature
+        cost = self.llm.backend.length_cost(self.prompts, temperature, "neutral") or 0.0
+
+        def elbo(found: Json) -> float:
+            return found["log_p"] / temperature + found["entropy"] - cost * len(found["tokens"])
+
+        for sampler in ("myopic", "llama-server", "Ollama"):
+            rows = [row for row in range(len(self.prompts)) if "log_p" in self.store.get(f"{sampler} {row}", {})]
+            replies = [self.store[f"{sampler} {row}"] for row in rows]
+            gains = np.array([elbo(self.store[f"{sampler} {row}"]) - elbo(self.store[f"myopic {row}"]) for row in rows])
+            lengths = np.array([len(reply["tokens"]) for reply in replies])
+            repeats = lengths - np.array([len(set(reply["tokens"])) for reply in replies])
+            figures = [show(mean(gains)), show(mean(lengths), 1), show(ratio(repeats, lengths), 3)]
+            print(f"| {self.base.stem} | {sampler} | {len(rows)} | {' | '.join(figures)} |")
+        errors = [np.mean([reply[key] for reply in replies if key in reply]) for key in ("error", "error_without")]
+        print("Ollama's log-probabilities are {:.3f} from the adapter's, and {:.3f} from the base's.".format(*errors))
 
 
-def lumped(top: Tensor) -> Tensor:
-    """Log-probabilities of some tokens, with one more column for all the others."""
-    return torch.cat([top, (1 - top.exp().sum(1, keepdim=True)).clamp(min=1e-7).log()], 1)
-
-
-def divergence(first: Tensor, second: Tensor) -> float:
-    return float((first.exp() * (first - second)).sum())
-
-
-def compare(predictions: list[list[Json]], ours: Tensor, myopic: Tensor) -> tuple[float, float, float]:
-    """For one output: KL(server || ours), KL(myopic || ours), and the largest error of a probability."""
-    ids = torch.tensor([[entry["id"] for entry in step] for step in predictions])
-    server = lumped(torch.tensor([[entry["logprob"] for entry in step] for step in predictions]).double())
-    ours, myopic = (lumped(table.gather(1, ids).double()) for table in (ours, myopic))
-    return divergence(server, ours), divergence(myopic, ours), float((server.exp() - ours.exp()).abs().max())
-
-
-def check_prompting(post: Post, text: str, is_chat: bool, expected: list[int]) -> None:
-    """The server must put the prefix where the model has it, once."""
-    if is_chat:
-        text = post("apply-template", {"messages": [{"role": "user", "content": text}]})["prompt"]
-    found = post("tokenize", {"content": text, "add_special": True})["tokens"]
-    if found != expected:
-        sys.exit(f"llama-server reads the prompt as {found}, not as {expected}.")
-
-
-@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--programs", type=Path, required=True)
     parser.add_argument("--temperature", type=float, required=True)
-    parser.add_argument("--questions", type=Path, help="One chat message a line. By default p writes the prompts.")
-    parser.add_argument("--num_prompts", type=int, default=32)
-    parser.add_argument("--max_new_tokens", type=int, default=16)
+    parser.add_argument("--questions", required=True, help="Any source of questions that the model was not trained on.")
+    parser.add_argument("--programs", type=Path, required=True)
+    parser.add_argument("--bases", type=Path, nargs="+", required=True)
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--myopic_temperature", type=float, default=0.45, help="The one that `lhts evaluate` chose.")
+    parser.add_argument("--limit", type=int, default=96)
+    parser.add_argument("--ollama_limit", type=int, help="Fewer questions for Ollama.")
+    parser.add_argument("--max_new_tokens", type=int, default=32)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    temperature = options.temperature
-    model = LHTSForCausalLM.from_pretrained(options.model, dtype="float32")
-    tokenizer = own_tokenizer(model)
-    if options.questions:
-        texts = options.questions.read_text(encoding="utf-8").splitlines()
-        rows: list[Json] = [{"messages": [{"role": "user", "content": text}]} for text in texts]
-        prompts = prompts_from_rows(model, tokenizer, rows, options.num_prompts, None, options.max_new_tokens)
-    else:
-        texts = ["The best way to"]
-        rows = [{"prompt": texts[0]}]
-        prompts = prompts_from_model(model, options.num_prompts, PROMPT_LENGTH, options.max_new_tokens, seed=0)
-    sample_prompt = prompts_from_rows(model, tokenizer, rows, 1, None, 1)[0]
-    engine = Engine(model, options.max_new_tokens, model.end_token_ids)
-    outputs = engine.sample(prompts, Sampler(temperature, scored=False)).tokens
-    tables = []
-    for prompt, output in zip(prompts, outputs, strict=True):
-        ids = torch.tensor([prompt + output[:-1]])
-        ours = model(ids, long_horizon_temperature=temperature, logits_to_keep=len(output)).logits[0]
-        base = model.reference().network(ids, logits_to_keep=len(output)).logits[0]
-        tables.append((ours.log_softmax(-1), (base / temperature).log_softmax(-1)))
-    prefix = model.get_input_embeddings().weight.shape[0]  # no table has a column for it, so it must never be reported
-
-    print(f"{len(prompts)} prompts, {sum(map(len, outputs))} positions, T = {temperature:g}, 95% intervals\n")
-    print("| Format | MB | Largest error of a probability | KL to ours, nats an output | Myopic's KL | Gain kept |")
-    print("|---" * 6 + "|")
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        export(options.model, folder / "export", temperature, None, "llama.cpp")
-        whole = folder / "F32.gguf"
-        converter = options.programs / "convert_hf_to_gguf.py"
-        run(sys.executable, converter, folder / "export", "--outtype", "f32", "--outfile", whole)
-        for name in FORMATS:
-            path = folder / f"{name}.gguf"
-            if path != whole:
-                run(options.programs / "llama-quantize", whole, path, name, 1)
-            with serving(options.programs / "llama-server", path) as post:
-                check_prompting(post, texts[0], bool(options.questions), [prefix, *sample_prompt[1:]])
-                found = forced_predictions(post, [[prefix, *prompt[1:]] for prompt in prompts], outputs)
-            own, myopic, errors = np.array([compare(row, *pair) for row, pair in zip(found, tables, strict=True)]).T
-            kept = jackknife(lambda lost, whole_gain: 100 * (1 - lost / whole_gain), own, myopic)
-            figures = f"{errors.max():.4f} | {show(mean(own), 4)} | {show(mean(myopic))} | {show(kept, 1)}%"
-            print(f"| {name} | {path.stat().st_size / 1e6:.0f} | {figures} |", flush=True)
+    llm = LLM(options.model)
+    for base in options.bases:
+        check = Check(options, base, llm)
+        check.export()
+        check.sample_in_llama_server()
+        check.sample_in_ollama()
+        check.score()
+        print(check.store["export"]["report"], end="\n\n")
+        print("| Base | Sampler | Replies | Gain | Length | Repeated tokens |\n" + "|---" * 6 + "|")
+        check.report()
 
 
 if __name__ == "__main__":

@@ -4,13 +4,16 @@ import shutil
 import pytest
 import tiny
 import torch
+from tokenizers.processors import TemplateProcessing
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer, GPTNeoXTokenizer
 
-from lhts_hf import LHTSForCausalLM
+from lhts_hf import LHTSForCausalLM, export_model
 from lhts_hf.cli.main import main
 from lhts_hf.hub.prefix_token import with_prefix_token
+from lhts_hf.hub.saving_tokenizers import save_tokenizer
 from lhts_hf.release.folding import fold
+from lhts_hf.release.publishing import prepare_release
 
 PREFIX = 64
 LLAMA_LIKE = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}
@@ -163,3 +166,35 @@ def test_a_model_that_is_widened_for_llama_cpp_fits_its_blocks():
     stock = fold(model, 0.6, quantizable=True)
     assert stock.config.hidden_size == 192
     assert_same_predictions(model, stock, 0.6)
+
+
+@pytest.mark.parametrize(("family", "kind"), [("gpt_neox", GPTNeoXTokenizer), ("gpt2", GPT2Tokenizer)])
+def test_a_tokenizer_class_that_rebuilds_itself_keeps_the_prefix(tmp_path, family, kind):
+    vocabulary = {token: index for index, token in enumerate(["<|endoftext|>", "<|padding|>", *"abcĠ"])}
+    own = kind(vocab=vocabulary, merges=[], extra_special_tokens=["<|padding|>"])
+    export = export_model(learned(family), tmp_path, 0.6, tokenizer=own)
+    assert AutoTokenizer.from_pretrained(tmp_path).encode("a b") == [PREFIX, *own.encode("a b")]
+    assert export.distances.export["high"] < 1e-3
+
+
+def test_a_tokenizer_that_would_load_differently_is_refused(tmp_path):
+    own = GPTNeoXTokenizer(vocab={"<|endoftext|>": 0, "<|padding|>": 1}, merges=[])
+    own.backend_tokenizer.post_processor = TemplateProcessing("<|padding|> $A", special_tokens=[("<|padding|>", 1)])
+    with pytest.raises(ValueError, match="gives prompts other tokens"):
+        save_tokenizer(own, tmp_path)
+
+
+def test_an_export_for_llama_cpp_has_the_keys_of_transformers_4_also_when_published(tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["!"]})
+    model = learned("llama", rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0})
+    export = export_model(model, tmp_path / "x", 0.6, target="llama.cpp", tokenizer=tokenizer)
+    assert "not for Ollama" in str(export)
+    assert export.distances.export["high"] < 1e-3
+    prepare_release(tmp_path / "x", tmp_path)
+    for folder in (tmp_path / "x", tmp_path):
+        config, saved = (json.loads((folder / f"{name}config.json").read_bytes()) for name in ("", "tokenizer_"))
+        assert (config["rope_theta"], config["rope_scaling"]) == (500, {"rope_type": "linear", "factor": 2})
+        assert (saved["tokenizer_class"], saved["add_bos_token"]) == ("PreTrainedTokenizerFast", True)
+        assert saved["additional_special_tokens"] == ["!"]
+        assert "extra_special_tokens" not in saved

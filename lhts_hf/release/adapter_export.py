@@ -1,0 +1,168 @@
+"""The targets `adapter`, `gguf-adapter` and `ollama`: LoRA at the scale 1 - T, for the stock base model.
+
+An adapter has no place for the temperature prefix, and holds the lookahead term only approximately. Both losses are
+measured.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..evaluation.intervals import Estimate
+from ..extras import import_extra
+from ..hub.card import show
+from ..hub.saving_tokenizers import save_tokenizer
+from ..lm.load_base import bars_if_slow
+from ..lm.model_network import Network
+from . import commands, ollama
+from .commands import GGUF_ADAPTER, GGUF_BASE, GGUF_MERGED, MODELFILE, Base
+from .lookahead import carry, fit_away
+from .lora_updates import Updates, applied, load_peft_adapter, lora_updates, save_peft_adapter, stock_copy
+from .measuring import SMALL_LOSS, Distances, Meter, in_torch
+from .options import ExportOptions
+from .results import Written
+from .source import Source
+
+if TYPE_CHECKING:
+    from .gguf_adapter import GgufWeights
+
+COPIED_BASE_FOLDER = "base"
+
+
+@dataclass
+class AdapterWriter:
+    """Writes into `scratch` the files that will lie in `folder`."""
+
+    scratch: Path
+    folder: Path
+    source: Source
+    meter: Meter
+    options: ExportOptions
+
+    def __post_init__(self) -> None:
+        kind = self.source.model.config.kind
+        if kind == "untrained":
+            raise ValueError(
+                "This model is untrained, so it has no adapter: it is its base model at an ordinary temperature of T. "
+                "Train it first, with `lhts train`."
+            )
+        if kind == "full":
+            raise ValueError(
+                "All weights of this model were trained, so it has no adapter. Use --target transformers or "
+                "llama.cpp, or train with LoRA."
+            )
+        self.notes: list[str] = []
+        if getattr(self.source.model.language_model, "is_quantized", False):
+            self.notes.append("It was trained and measured on a quantized base model, and may differ on another.")
+
+    @cached_property
+    def stock(self) -> Network:
+        return stock_copy(self.source.model.language_model)
+
+    @cached_property
+    def lora(self) -> Updates:
+        return lora_updates(self.source.model.language_model, self.source.temperature)
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether the output layer's weights are the embeddings."""
+        return self.stock.get_output_embeddings().weight is self.stock.get_input_embeddings().weight
+
+    def _distance(self, updates: Updates) -> Estimate:
+        with applied(self.stock, updates):
+            return self.meter.distance(in_torch(self.stock, self.source.sampling_temperature))
+
+    def _updates(self, takes_output_layer: bool) -> tuple[Updates, Estimate | None]:
+        """The LoRA weights, with the lookahead term if that matters. Their distance too, if it had to be measured."""
+        lookahead = self.source.model.lookahead
+        if lookahead is None:
+            return self.lora, None
+        without = self._distance(self.lora)
+        if without["high"] <= SMALL_LOSS:
+            return self.lora, without
+        with applied(self.stock, self.lora):
+            if takes_output_layer:
+                extra = carry(self.stock, lookahead, self.source.temperature, lambda: self.meter.samples_to_fit)
+            else:
+                extra = fit_away(self.stock, lookahead, self.source.temperature, self.meter.samples_to_fit)
+        updates = self.lora | {name: update.plus(self.lora.get(name)) for name, update in extra.items()}
+        distance = self._distance(updates)
+        if without["value"] <= distance["value"]:
+            return self.lora, without
+        if not takes_output_layer:
+            self.notes.append("Its last layer was fitted to the lookahead term. Train without one to lose less.")
+        elif self.is_tied:
+            self.notes.append(
+                "It adapts the output layer, whose weights are the embeddings too. So do not merge it or convert it: "
+                "for llama.cpp, use --target gguf-adapter."
+            )
+        return updates, distance
+
+    def _checked(self, distance: Estimate) -> Distances:
+        distances = Distances(distance, self.meter.myopic)
+        limit = self.options.max_loss or distances.large_loss
+        if distance["value"] > limit:
+            raise ValueError(
+                f"Nothing was exported: as an adapter, this model loses {show(distance, 3)} nats a reply, which is "
+                f"over the limit of {limit:.3g}. Myopic temperature is {show(distances.myopic, 3)} from it. An adapter "
+                "has no temperature prefix, and only approximates a lookahead term. Train with --lookahead_rank 0, "
+                "try --target transformers or llama.cpp, which keep both, or accept the loss with --max_loss."
+            )
+        return distances
+
+    def _base(self) -> Base:
+        """Where the base model is. One that the checkpoint holds, and has no name for, is copied into the export."""
+        config = self.source.model.config
+        if config.base_model_name_or_path:
+            return Base(config.base_model_name_or_path, config.base_model_revision)
+        with bars_if_slow():
+            self.stock.save_pretrained(self.scratch / COPIED_BASE_FOLDER)
+        if self.source.tokenizer is not None:
+            save_tokenizer(self.source.tokenizer, self.scratch / COPIED_BASE_FOLDER)
+        self.notes.append(f"The base model has no name to load it by, so it is copied into {COPIED_BASE_FOLDER}/.")
+        return Base(str(self.folder.absolute() / COPIED_BASE_FOLDER))
+
+    def write_peft(self) -> Written:
+        source = self.source
+        updates, _ = self._updates(takes_output_layer=True)
+        save_peft_adapter(self.scratch, updates, self.stock, *self._base())
+        if source.tokenizer is not None:
+            save_tokenizer(source.tokenizer, self.scratch)
+        loaded = load_peft_adapter(self.scratch, stock_copy(self.stock))
+        distances = self._checked(self.meter.distance(in_torch(loaded, source.sampling_temperature)))
+        return Written(partial(commands.for_peft, source=source), distances, self.notes)
+
+    def write_gguf(self) -> Written:
+        source = self.source
+        files = import_extra("release.gguf_adapter")
+        given: GgufWeights | None = files.GgufWeights(Path(self.options.base_gguf)) if self.options.base_gguf else None
+        layout = files.find_layout(self.stock, list(self.lora), given)
+        needs_merging = layout.architecture in ollama.NEED_MERGING
+        if self.options.target == "ollama":  # before the slow part, since some templates are refused
+            self._write_modelfile(given, needs_merging)
+
+        updates, distance = self._updates(not self.is_tied if given is None else "output.weight" in given.tensors)
+        distances = self._checked(distance or self._distance(updates))
+        files.save_gguf_adapter(self.scratch / GGUF_ADAPTER, updates, self.stock, layout)
+        base = self._base() if given is None else given.path
+        usage = partial(commands.for_gguf_adapter, source=source, base=base)
+        if self.options.target == "ollama":
+            usage = partial(commands.for_ollama, source=source, base=base, needs_merging=needs_merging)
+        if given is None:
+            return Written(usage, distances, self.notes)
+
+        adapted = files.in_llama_cpp(given.path, self.scratch / GGUF_ADAPTER, source.sampling_temperature)
+        with_adapter = self.meter.distance(adapted)
+        del adapted  # so that one model is loaded at a time
+        without = self.meter.distance(files.in_llama_cpp(given.path, None, source.temperature))
+        if without["value"] - with_adapter["value"] < (distances.myopic["value"] - distances.export["value"]) / 4:
+            self.notes.append("On this GGUF base the adapter does far less than in torch. Try a less quantized one.")
+        return Written(usage, distances, self.notes, Distances(with_adapter, without))
+
+    def _write_modelfile(self, given: "GgufWeights | None", needs_merging: bool) -> None:
+        base = f"./{GGUF_BASE}" if given is None else str(given.path.absolute())
+        files = (f"./{GGUF_MERGED}", None) if needs_merging else (base, f"./{GGUF_ADAPTER}")
+        (self.scratch / MODELFILE).write_text(ollama.modelfile(self.source, *files), encoding="utf-8")
+        if self.source.has_unwanted_start:
+            self.notes.append("Ollama will begin each chat with BOS, which this model was not trained with.")

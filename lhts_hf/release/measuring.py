@@ -1,0 +1,147 @@
+"""What an export loses: its KL divergence from q_T, on replies that q_T samples."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import cycle, islice
+from pathlib import Path
+from typing import NamedTuple, TypeVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..evaluation.intervals import Estimate, mean
+from ..inference.torch_backend import hidden_states_of
+from ..lm.decode_pools import NO_TOKEN
+from ..lm.decode_torch import decode
+from ..lm.model_network import Network, finish_logits
+from ..lm.model_policy import Policy
+from ..lm.model_prefix import pad_left
+from ..lm.sampling_independent import IndependentSamples
+from ..lm.sampling_rules import Rules
+from ..model import LHTSForCausalLM
+
+MEASURED_REPLIES = 32
+FITTED_REPLIES = 96
+REPLY_LENGTH = 32
+SMALL_LOSS = 0.05  # in nats a reply, as all distances here
+QUESTIONS = Path(__file__).with_name("questions.txt")  # model-written prompts, for when the user gives none
+_MEASURED_AT_ONCE = 8
+_PATIENCE = 3  # seconds before a progress bar appears
+_Item = TypeVar("_Item")
+
+
+class Sample(NamedTuple):
+    """A prompt and a reply to it, as token ids."""
+
+    prompt: list[int]
+    reply: list[int]
+
+    @property
+    def inputs(self) -> list[int]:
+        """The tokens whose last `len(reply)` positions predict the reply."""
+        return self.prompt + self.reply[:-1]
+
+
+class Distances(NamedTuple):
+    """KL divergences from the trained model, in nats a reply, with 95% intervals over replies."""
+
+    export: Estimate
+    myopic: Estimate  # of the base model at ordinary temperature T, which is what training had to close
+
+    @property
+    def large_loss(self) -> float:
+        """The distance beyond which an export has lost too much of what was trained."""
+        return min(max(self.myopic["value"] / 4, SMALL_LOSS), 1.0)
+
+
+Predict = Callable[[Sequence[Sample]], Iterator[Tensor]]  # each reply's logits, with any temperature applied
+
+
+def progress(items: Iterable[_Item], description: str, total: int) -> Iterable[_Item]:
+    """`items` with a progress bar, on a terminal, if they take long."""
+    return tqdm(items, description, total, unit="reply", leave=False, delay=_PATIENCE, disable=None)
+
+
+def reply_length(model: LHTSForCausalLM) -> int:
+    return min(REPLY_LENGTH, (model.config.context_length or 2 * REPLY_LENGTH) // 2)
+
+
+def _predictions(policy: Policy, temperature: float) -> Predict:
+    layer = policy.network.get_output_embeddings()
+    scale = policy.logit_scale(torch.tensor(temperature))
+
+    def predict(samples: Sequence[Sample]) -> Iterator[Tensor]:
+        for begin in range(0, len(samples), _MEASURED_AT_ONCE):
+            batch = samples[begin : begin + _MEASURED_AT_ONCE]
+            rows = hidden_states_of(policy, [sample.inputs for sample in batch], temperature)
+            lengths = [len(sample.reply) for sample in batch]
+            hidden = torch.cat([states[-length:] for states, length in zip(rows, lengths, strict=True)])
+            logits = layer(hidden[None].to(layer.weight.dtype))[0].float()  # by the layer, which may be adapted
+            yield from (scale * finish_logits(logits, policy.network.config.get_text_config()).cpu()).split(lengths)
+
+    return predict
+
+
+def in_torch(network: Network, temperature: float) -> Predict:
+    """A stock model's predictions at an ordinary temperature."""
+    return _predictions(Policy(network, myopic_skip=True), temperature)
+
+
+class Meter:
+    """Replies of q_T, and how far other models' predictions of them are from its own.
+
+    The first prompts are measured on, and the next ones are for fitting. Too few are used several times.
+    """
+
+    def __init__(self, model: LHTSForCausalLM, temperature: float, prompts: Sequence[list[int]]) -> None:
+        self.model = model
+        self.temperature = temperature
+        self._prompts = list(islice(cycle(prompts), MEASURED_REPLIES + FITTED_REPLIES))
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        return self._draw(self._prompts[:MEASURED_REPLIES], seed=0)
+
+    @cached_property
+    def samples_to_fit(self) -> list[Sample]:
+        return self._draw(self._prompts[MEASURED_REPLIES:], seed=1)
+
+    @cached_property
+    def myopic(self) -> Estimate:
+        return self.distance(in_torch(self.model.reference().network, self.temperature))
+
+    def distance(self, predict: Predict) -> Estimate:
+        """KL(q_T || predict) over a reply. At each token it is summed over the vocabulary, which lowers its noise."""
+        expectations = self._expected
+        totals = []
+        predictions = progress(predict(self.samples), "Measuring", len(self.samples))
+        for logits, expected in zip(predictions, expectations, strict=True):
+            found = logits.log_softmax(-1)[:, : expected.shape[1]]  # a folded model has one more token
+            totals.append(max(float((expected.exp() * (expected - found)).sum()), 0.0))
+        if not np.isfinite(totals).all():
+            raise ValueError("The export's predictions are not finite. If it is float16, use another --dtype.")
+        return cast(Estimate, mean(np.array(totals)))
+
+    @cached_property
+    def _expected(self) -> list[Tensor]:
+        predictions = _predictions(self.model.policy(), self.temperature)(self.samples)
+        return [logits.log_softmax(-1) for logits in progress(predictions, "Measuring", len(self.samples))]
+
+    def _draw(self, prompts: list[list[int]], seed: int) -> list[Sample]:
+        generator = torch.Generator().manual_seed(seed)
+        rules = Rules(
+            reply_length(self.model),
+            self.model.end_token_ids,
+            uniforms=lambda pools, count: torch.rand(pools, count, dtype=torch.float64, generator=generator),
+        )
+
+        def replies() -> Iterator[list[int]]:
+            for begin in range(0, len(prompts), MEASURED_REPLIES):
+                rows = pad_left(prompts[begin : begin + MEASURED_REPLIES], self.model.config.start_token_id)
+                batch = rows.at(torch.full((len(rows.input_ids),), self.temperature))
+                for row in decode(IndependentSamples(1, rules), batch, self.model.policy()).ended.tokens[:, 0]:
+                    yield row[row != NO_TOKEN].tolist()
+
+        return list(map(Sample, prompts, progress(replies(), "Sampling", len(prompts))))

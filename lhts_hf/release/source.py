@@ -1,0 +1,73 @@
+"""What is exported: a model at one temperature, with its tokenizer and the way it is prompted."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from transformers import PreTrainedTokenizerBase
+
+from ..data.options import PromptOptions
+from ..data.question_files import Questions, read_questions
+from ..inference.llm import LLM
+from ..lm.load_start_token import sample_chat, with_turn_ends
+from ..model import LHTSForCausalLM
+from .measuring import FITTED_REPLIES, MEASURED_REPLIES, QUESTIONS, reply_length
+
+
+@dataclass
+class Source:
+    model: LHTSForCausalLM
+    tokenizer: PreTrainedTokenizerBase | None
+    temperature: float
+
+    @property
+    def sampling_temperature(self) -> float:
+        """The ordinary temperature at which an adapter is q_T."""
+        return self.temperature if self.model.config.myopic_skip else 1.0
+
+    @cached_property
+    def takes_chats(self) -> bool:
+        """Whether the model is meant for chats: it has a template, and was not trained on plain text."""
+        config = self.model.config
+        was_trained_on_text = config.trained_temperatures is not None and not (config.card or {}).get("chat")
+        return bool(sample_chat(self.tokenizer)) and (config.start_token_id is None or not was_trained_on_text)
+
+    @cached_property
+    def missing_start(self) -> str:
+        """The start token's text, if the stock tokenizer or chat template does not put it first, as training did."""
+        start = self.model.config.start_tokens
+        if self.tokenizer is None or not start:
+            return ""
+        stock = sample_chat(self.tokenizer) if self.takes_chats else self.tokenizer.encode("")
+        return "" if stock[:1] == start else str(self.tokenizer.convert_ids_to_tokens(start[0]))
+
+    @property
+    def has_unwanted_start(self) -> bool:
+        """Whether the stock tokenizer adds BOS, which the chat template and so training did without."""
+        has_none = self.model.config.start_token_id is None
+        return has_none and self.tokenizer is not None and bool(self.tokenizer.encode(""))
+
+    @property
+    def end_token_ids(self) -> list[int]:
+        ends = self.model.end_token_ids
+        size = len(self.model.get_input_embeddings().weight)
+        return ends if self.tokenizer is None else with_turn_ends(ends, self.tokenizer, size)
+
+    def prompts(self, given: Questions | None, options: PromptOptions, **reading: object) -> list[list[int]]:
+        """The prompts to measure on. By default a chat model gets everyday questions, and another an empty prompt."""
+        config = self.model.config
+        if given is None and not (self.takes_chats or options.shapes_prompts):
+            return [config.empty_prompt]
+        if (config.card or {}).get("chat") or (given is None and self.takes_chats):
+            options = replace(options, chat=True)
+        llm = LLM(self.model, tokenizer=self.tokenizer)
+        source = QUESTIONS.read_text(encoding="utf-8").splitlines() if given is None else given
+        prompter, questions = read_questions(source, options, limit=MEASURED_REPLIES + FITTED_REPLIES, **reading)
+        prompts = llm.ask(prompter, questions)
+        room = config.context_length and config.context_length - reply_length(self.model)
+        for prompt in prompts:
+            if given is not None and room and len(prompt.tokens) > room:
+                raise ValueError(
+                    f"{prompt.where} has {len(prompt.tokens)} tokens, and the model has room for {room} before a "
+                    "reply. Shorten it, or leave it out."
+                )
+        return [prompt.tokens[:room] for prompt in prompts]
