@@ -1,7 +1,7 @@
 """Accuracy against cost for every untrained sampler: the figures of docs/results/accuracy.md.
 
 DATA holds mawps and svamp, each as a folder with questions.jsonl (question, answers). `sample` adds replies to those
-that are stored, `time` measures each setting alone, and `report` prints the tables and draws the frontier.
+that are stored, and `time` measures each setting alone. frontier_report.py prints the tables.
 
 All settings run for real, side by side in one engine. Its tree runs a prefix once however many of them reach it.
 """
@@ -31,6 +31,7 @@ from lhts_hf.lm.sampling_params import SAMPLERS
 
 EXAMPLES = Path(__file__).parents[1] / "examples/worked_problems.csv"
 PROMPT = PromptOptions(chat=True, system_prompt="Solve the problem in one line.", examples=str(EXAMPLES))
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PIECE = 100  # questions in one file of replies
 GROUP = 25  # questions that join the engine together
 MERGED_TOKENS = 4
@@ -148,7 +149,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=["sample", "time"])
     parser.add_argument("data", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--settings", choices=list(SETTINGS), default="main")
     parser.add_argument("--first", type=int, default=0, help="the question to begin at")
     parser.add_argument("--count", type=int, default=1000, help="how many questions")
