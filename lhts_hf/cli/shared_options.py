@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING
 
 from ..data.options import PromptOptions
 from ..files import Json
-from ..options import check_whole, option
+from ..options import option
 
 if TYPE_CHECKING:
-    from ..lm.configuration import LHTSConfig
     from ..lm.sampling_params import SamplingParams
 
 DEFAULT_MODEL = "openai-community/gpt2"
@@ -50,18 +49,6 @@ class ParticleOptions:
         "Give particles no bonus for what follows a repeated n-gram of this size, which keeps loops down. By default "
         f"{DEFAULT_NEUTRAL_REPEATS}, unless the length policy is exact. 0 keeps the target unchanged.",
     )
-
-    def particle_options(self, config: "LHTSConfig") -> Json:
-        """`length_policy` and `neutral_repeats` for `generate`, with the commands' defaults filled in."""
-        from ..lm.particles_length import choose_length_policy
-        from ..lm.sampling_params import check_repeats
-
-        check_whole("neutral_repeats", self.neutral_repeats, 0)
-        policy = choose_length_policy(config, self.length_policy)
-        default = 0 if policy == "exact" else DEFAULT_NEUTRAL_REPEATS
-        repeats = default if self.neutral_repeats is None else self.neutral_repeats
-        check_repeats(policy, repeats)
-        return {"length_policy": policy, "neutral_repeats": repeats}
 
 
 def _read_schema(path: Path) -> str:

@@ -15,6 +15,7 @@ from .model_conditioning import TemperaturePrefix
 from .model_network import Network, OutputHead, Traits, body_of, evaluation_mode, set_traits, traits_of
 from .model_policy import Policy
 from .model_prefix import pad_left
+from .sampling_rules import NOT_FINITE
 
 # These pass the short trials below, and then differ from their stock models in scripts/studies/model_families.py.
 _KNOWN_TO_DIFFER = ("moss_transcribe_diarize", "prophetnet")
@@ -96,6 +97,8 @@ def check_separable(network: Network) -> None:
         with probing(network) as policy:
             ids = policy.place(probe_ids(network, 1, 3))
             expected = network(input_ids=ids, use_cache=False, return_dict=True).logits.float()
+            if expected.isnan().any():
+                raise FloatingPointError(NOT_FINITE)
             hidden = body_of(network)(input_ids=ids, use_cache=False)[0]
             if hidden.shape[-1] == layer.in_features and expected.shape[-1] == layer.out_features:
                 error = (OutputHead.of(network)(hidden).to(expected.device) - expected).abs().max()

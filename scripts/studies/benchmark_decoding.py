@@ -1,7 +1,7 @@
 """The speed of decoding, as ratios of CPU time within one run, on one thread.
 
-`latency` sets one reply beside stock `generate`. `search` sets a batch of word problems beside transformers' beam search.
-`checkout` runs the same calls here and in another checkout of this project, by turns.
+`latency` sets one reply beside stock `generate`. `search` sets a batch of word problems beside transformers' beam
+search. `checkout` runs the same calls here and in another checkout of this project, by turns.
 """
 
 import argparse

@@ -57,7 +57,7 @@ def scores(problems: list[Json], label: str) -> np.ndarray:
 
 def lead(own: np.ndarray, other: np.ndarray) -> str:
     found = difference(own, other, np.arange(len(own)))
-    return f"{100 * found['value']:+.1f} ({100 * found['low']:+.1f} to {100 * found['high']:+.1f})".replace("-", "−")
+    return f"{100 * found['value']:+.1f} ({100 * found['low']:+.1f} to {100 * found['high']:+.1f})"
 
 
 def mean_of(problems: list[Json], label: str, measure: Callable[[Json], float]) -> float:
@@ -70,7 +70,7 @@ def rows(problems: list[Json], label: str) -> float:
 
 def print_table(problems: list[Json], seconds: dict[str, float]) -> None:
     """A row for each setting that all of `problems` have."""
-    print(f"\n| {len(problems)} questions | accuracy | over greedy | over beam search | rows | seconds | length | rep-4 |")
+    print(f"\n| {len(problems)} | accuracy | over greedy | over beam search | rows | seconds | length | rep-4 |")
     for label in sorted(_labels(problems), key=lambda label: rows(problems, label)):
         own = scores(problems, label)
         accuracy = share(own, np.arange(len(own)))

@@ -226,7 +226,7 @@ def try_family(family: str) -> dict[str, str]:
         if not trials:
             return dict.fromkeys(CHECKS, wrapping)
         traits = traits_of(trials[0].model.language_model)
-        lacking = [word for word, works in zip(("no padding", "no cache"), traits, strict=True) if not works]
+        lacking = [word for word, works in (("no padding", traits.pads), ("no cache", traits.caches)) if not works]
         return {name: _outcome(getattr(trials[0], name), base) for name in CHECKS} | {"decoding": ", ".join(lacking)}
 
 

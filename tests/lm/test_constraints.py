@@ -36,8 +36,8 @@ def test_a_ban_holds_however_it_is_written_and_for_its_own_prompt(ban):
         prompts = torch.arange(2).repeat_interleave(len(ids) // 2)
         return scores.masked_fill(torch.arange(8) // 2 != prompts[:, None], ban)
 
-    rows = generate([[1, 2], [5]], 10, logits_processor=[own_tokens])
-    assert [{token for row in part for token in row} for part in (rows[:10], rows[10:])] == [{0, 1}, {2, 3}]
+    rows = generate([[1, 2], [5]], 60, logits_processor=[own_tokens])
+    assert [{token for row in part for token in row} for part in (rows[:60], rows[60:])] == [{0, 1}, {2, 3}]
 
 
 class NoTokenTwice:

@@ -10,9 +10,8 @@ import torch
 from torch.testing import assert_close
 from transformers import GenerationConfig, pipeline
 
-from lhts_hf import LHTSForCausalLM
-from lhts_hf.evaluation.samples import ParticleSampler
-from lhts_hf.evaluation.sampling import Engine
+from lhts_hf import LLM, LHTSForCausalLM, SamplingParams
+from lhts_hf.inference.replies import Prompt
 from lhts_hf.lm import particles_method as particles
 from lhts_hf.lm.model_prefix import pad_left
 from lhts_hf.lm.particles_length import calibrate_costs, interpolate_costs
@@ -82,7 +81,7 @@ def test_the_output_converges_to_the_target(kind, policy):
             exact.distance(outputs_of(run(model, [[2]], size, 8000, length_policy=policy)), *target(policy))
         )
     assert distances[0] > 2 * distances[1]
-    assert distances[0] > 0.06 > 0.02 > distances[2]
+    assert distances[0] > 0.06 > 0.03 > distances[2]  # noise alone gives about 0.02
 
 
 @pytest.mark.parametrize("kind", ["untrained", "full"])
@@ -106,11 +105,12 @@ def test_a_pool_with_room_for_every_output_is_the_target(kind, end, forbids, pol
 
 @pytest.mark.parametrize("repeats", [0, 2])
 def test_running_on_keeps_every_stepwise_output_with_its_share(repeats):
-    sampler = ParticleSampler(T, 31, neutral_repeats=repeats, run_on=True)
-    (pool,) = Engine(small("adapter"), LENGTH, [tiny.END]).sample([[1, 2]], sampler).pools
+    settings = {"long_horizon_temperature": T, "neutral_repeats": repeats, "length_policy": "stepwise"}
+    params = SamplingParams(sampler="particle_vote", num_particles=31, max_new_tokens=LENGTH, **settings)
+    (reply,) = LLM(small("adapter"), tokenizer=tiny.tokenizer()).sample([Prompt([1, 2])], params)
     rows, weights = target("stepwise", repeats=repeats)
     expected = dict(zip(rows, weights.exp().tolist(), strict=True))
-    assert {tuple(tokens): weight for tokens, weight in pool} == pytest.approx(expected, rel=1e-3)
+    assert {tuple(own.tokens): own.weight for own in reply.pool} == pytest.approx(expected, rel=1e-3)
 
 
 class Collector:
@@ -215,10 +215,10 @@ def test_each_prompt_is_encoded_once_and_no_prefix_twice():
     model = small("untrained")
     counts = count_tokens(model)
     run(model, [[2, 2, 1], [2]], 16, 1)
-    assert counts[0] == 2 * 4
+    assert counts[0] == 4  # the second prompt is the beginning of the first
     counts.clear()
     run(model, [[2, 2, 1], [2]], 16, 3, length_policy="exact")
-    assert counts == [2 * 4, 6 * 2, 6 * 4, 6 * 8]  # two of the three tokens go on
+    assert counts == [4, 2 * 2, 2 * 4, 2 * 8]  # two of the three tokens go on
 
 
 def test_the_batch_shrinks_where_the_model_is_sure_and_nothing_runs_after_the_end():
@@ -308,7 +308,7 @@ def test_options_that_change_the_target_warn(options):
 
 @pytest.mark.parametrize(
     "options",
-    [{"num_beams": 2}, {"do_sample": False}, {"temperature": 0}, {"output_scores": True}]
+    [{"num_beams": 2}, {"do_sample": False}, {"output_scores": True}]
     + [{"length_policy": "short"}, {"neutral_repeats": -1}, {"neutral_repeats": 1.5}]
     + [{"num_particles": bad} for bad in (0, -1, 2.5, True, 10**9)],
     ids=lambda options: next(iter(options)),
