@@ -32,8 +32,9 @@ def _calls(value: Any) -> list[Any]:
     if keys not in ({"name", "arguments"}, {"name", "parameters"}):
         return []
     arguments = value.get("arguments", value.get("parameters")) or {}
-    with suppress(ValueError, TypeError):
-        arguments = json.loads(arguments)
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
         return []
     return [{"name": value["name"], "arguments": {key: item for key, item in arguments.items() if item is not None}}]

@@ -37,14 +37,14 @@ def holding_output(
         raise FileExistsError(f"The report would be {page}, which is a folder. Choose another --output.")
     if output.is_file() and not (page.is_file() or page_only or overwrite):
         raise FileExistsError(
-            f"{output} already exists, without its page. For the page, run: {_page_command(output)}. To measure "
-            "again, choose another --output, or pass --overwrite."
+            f"{output} already exists, without its page. To measure again, choose another --output, or pass "
+            f"--overwrite. For the page, run: {_page_command(output)}"
         )
     return holding_files([page] if page_only else [output, page], overwrite, inputs)
 
 
 def _page_command(source: Path) -> str:
-    return f"lhts evaluate --results={shlex.quote(str(source))}"
+    return f"lhts evaluate --results={shlex.quote(str(source))} --overwrite"
 
 
 def progress_path(output: Path) -> Path:

@@ -57,8 +57,9 @@ def _in_a_file(function: object) -> str | None:
     """A function as `--marker` names it, if that is sure to load the same one."""
     module = inspect.getmodule(function)
     name = getattr(function, "__name__", "")
+    file = getattr(module, "__file__", None)
     is_importable = module is not None and module.__name__ != "__main__" and getattr(module, name, None) is function
-    return f"{inspect.getfile(module)}:{name}" if module and is_importable else None
+    return f"{file}:{name}" if is_importable and str(file).endswith(".py") else None
 
 
 def commands(llm: LLM, task: Task, params: SamplingParams) -> list[str]:

@@ -143,7 +143,7 @@ def summarise(task: Task, run: Run) -> Json:
         "marker_reason": task.marker.reason,
         "has_old_replies": run.has_old_replies,
         "columns": dict(task.questions[0].columns),
-        "near_misses": float(np.mean(near_misses or [0])),
+        "near_misses": float(np.mean(near_misses or [False])),
         "samplers": {
             setting.sampler: {
                 **_described(setting),

@@ -147,8 +147,6 @@ def _warnings(results: Json) -> list[str]:
         notes.append("This marker favours long replies, and few replies agree in a vote. Compare the lengths.")
     if results["tried"] and not results["num_picking"]:
         notes.append("Settings were picked on the reported questions, which flatters the samplers that had a choice.")
-    if results.get("is_trained"):
-        notes.append("Only the rows that name the trained model use it. The others, greedy too, are its base model.")
     if results["has_old_replies"]:
         notes.append("Some replies come from an older lhts_hf's progress file. Today's samplers would draw others.")
     return notes

@@ -181,7 +181,7 @@ def test_a_page_that_cannot_be_written_leaves_a_way_on(monkeypatch, capsys):
         main(f"{TASK} --samplers greedy".split())
     with pytest.raises(SystemExit):
         main(f"{TASK} --samplers greedy".split())
-    _, second = re.findall(r"run: lhts (evaluate --results=r.json)", capsys.readouterr().err)
+    _, second = re.findall(r"run: lhts (evaluate --results=r.json.*)", capsys.readouterr().err)
     main(second.split())
     assert Path("r.html").exists()
 

@@ -112,3 +112,14 @@ def test_mistaken_options_are_named(llm):
         evaluate_task(llm, ROWS, max_tokens=3)
     with pytest.raises(ValueError, match=r"Row 2.* limit"):
         evaluate_task(llm, [ROWS[0], {"question": "x" * 5_000_000, "answer": "a"}], max_new_tokens=3)
+
+
+def test_a_gguf_file_runs_a_task_and_its_verdict_names_it(tmp_path):
+    import tiny_gguf  # which skips this test without the extra
+
+    tiny_gguf.write(tmp_path / "m.gguf")
+    llm = LLM(tmp_path / "m.gguf")
+    found = evaluate_task(llm, ROWS, samplers=["vote", "search"], marker="text", max_new_tokens=3)
+    for name, params in found.params.items():
+        assert texts(found, name) == [reply.text for reply in llm.generate(TEXTS, params)]
+    assert "m.gguf" in found.data["verdict"]["python"]
