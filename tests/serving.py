@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import openai
+import uvicorn
 
 from lhts_hf import LLM, SamplingParams
 from lhts_hf.serve.api import Api
@@ -27,24 +28,31 @@ def wait_until(condition):
 
 
 @contextmanager
-def hosting(app, api_key=None, port=0, on_shutdown=lambda: None):
-    """The app's URL."""
+def _running(app, api_key, port, on_shutdown):
     with listen("127.0.0.1", port) as listener:
         server = web_server(app, listener, api_key, on_shutdown)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
             wait_until(lambda: server.started)
-            yield address(listener)
+            yield server, address(listener)
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextmanager
+def hosting(app, api_key=None, port=0, on_shutdown=lambda: None):
+    """The app's URL."""
+    with _running(app, api_key, port, on_shutdown) as (_, url):
+        yield url
 
 
 @dataclass
 class Served:
     llm: LLM
     scheduler: Scheduler
+    web: uvicorn.Server
     url: str
     client: openai.OpenAI
 
@@ -66,9 +74,9 @@ def serving(llm, api_key=None, limits=None, **defaults):
     """`lhts serve` on `llm`, with a client. `defaults` are its sampling flags."""
     with Scheduler(llm, limits or Limits()) as scheduler:
         app = Api(scheduler, NAME, SamplingParams(**{"max_new_tokens": 12, **defaults})).app()
-        with hosting(app, api_key) as url:
+        with _running(app, api_key, 0, scheduler.close) as (web, url):
             client = openai.OpenAI(base_url=f"{url}/v1", api_key=api_key or "none", max_retries=0)
-            yield Served(llm, scheduler, url, client)
+            yield Served(llm, scheduler, web, url, client)
             client.close()
 
 

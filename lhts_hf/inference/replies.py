@@ -95,7 +95,8 @@ def choose_reply(pool: list[Reply], params: SamplingParams, prompt: Prompt, unif
             place = _draw(pool, uniform)
         case "vote":
             finals = [reply.final for reply in pool]
-            answers = read_answers(finals, params.marker, params.answer_pattern, prompt.choices)
+            marker = params.marker or ("json" if params.json_schema and not params.answer_pattern else None)
+            answers = read_answers(finals, marker, params.answer_pattern, prompt.choices)
             pool = [replace(reply, answer=answer) for reply, answer in zip(pool, answers, strict=True)]
             place = winner_of_vote(pool, answers)
     return replace(pool[place], pool=pool)

@@ -17,7 +17,7 @@ from ..lm.sampling_params import SamplingParams
 
 DEFAULT_MAX_LENGTH = 8192
 DEFAULT_BATCH_TOKENS = 32_768
-_PROMPT_TOKENS_A_STEP = 2048  # so that a burst of long prompts does not stall the running replies
+_PROMPT_TOKENS_A_STEP = 1024  # beside the first prompt, so that a burst of long ones does not stall running replies
 _Result = TypeVar("_Result")
 
 
@@ -233,11 +233,11 @@ class Scheduler:
         blocked: _Part | None = None
         for entry in (line := list(self._waiting)):
             part = entry.parts[0]
-            is_burst = sum(len(other.prompt.tokens) for _, other in [*chosen, (entry, part)]) > _PROMPT_TOKENS_A_STEP
             if not self._fit([*held, part]):
                 blocked = blocked or part
                 continue
-            if chosen and is_burst:
+            to_read = sum(len(other.prompt.tokens) for _, other in chosen[1:]) + len(part.prompt.tokens)
+            if chosen and to_read > _PROMPT_TOKENS_A_STEP:
                 continue
             if blocked is not None:
                 blocked.passed_by = [other for other in blocked.passed_by if other in held]

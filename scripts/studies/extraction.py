@@ -15,7 +15,7 @@ import numpy as np
 from keeping import once
 
 from lhts_hf import LLM, SamplingParams
-from lhts_hf.answers.texts import normalised
+from lhts_hf.answers.texts import words
 from lhts_hf.files import Json
 from lhts_hf.tasks.intervals import difference
 
@@ -42,7 +42,7 @@ SAMPLERS = {
 
 def _is_right(text: str, answers: list[str]) -> bool:
     try:
-        return normalised(json.loads(text)["answer"]) in map(normalised, answers)
+        return words(json.loads(text)["answer"]) in map(words, answers)
     except json.JSONDecodeError:  # it was cut off
         return False
 

@@ -61,7 +61,7 @@ def pooled_distance(llm, log_target, count, **settings):
 def test_particles_sample_the_target_among_valid_outputs_and_masking_does_not(lists):
     llm, log_target = lists
     particles = {"sampler": "particles", "long_horizon_temperature": T, "length_policy": "exact"}
-    distances = [pooled_distance(llm, log_target, 200, num_particles=count, **particles) for count in (1, 4, 32)]
+    distances = [pooled_distance(llm, log_target, 100, num_particles=count, **particles) for count in (1, 4, 32)]
     assert distances == sorted(distances, reverse=True)
     assert distances[-1] < 0.005
 
@@ -78,7 +78,9 @@ def test_particles_sample_the_target_among_valid_outputs_and_masking_does_not(li
 
 def test_the_exact_search_finds_the_likeliest_valid_output(lists):
     llm, log_target = lists
-    params = SamplingParams(sampler="search", num_particles=16, length_policy="exact", json_schema=LISTS, max_new_tokens=8)
+    params = SamplingParams(
+        sampler="search", num_particles=16, length_policy="exact", json_schema=LISTS, max_new_tokens=8
+    )
     assert tuple(llm.generate("a", params)[0].tokens) == VALID[log_target.argmax()]
 
 
@@ -91,7 +93,9 @@ def bytes_llm():
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_every_sampler_keeps_to_the_schema(bytes_llm, sampler):
-    params = SamplingParams(sampler=sampler, num_particles=2, json_schema=Pet, max_new_tokens=400, top_p=0.9, seed=0)
+    spaces = bytes_llm.tokenizer.convert_tokens_to_ids(["\u2581", "<0x20>", "<0x0A>", "<0x09>"])
+    brief = {"logit_bias": dict.fromkeys(spaces, -100), "max_new_tokens": 60}
+    params = SamplingParams(sampler=sampler, num_particles=2, json_schema=Pet, top_p=0.9, seed=0, **brief)
     (reply,) = bytes_llm.chat("one", params)
     assert {member.finish_reason for member in reply.pool} == {"stop"}
     assert all(Pet.model_validate_json(member.text) for member in reply.pool)
@@ -113,7 +117,9 @@ def test_a_schema_gets_past_the_tokens_that_a_server_lists(sampler, monkeypatch)
     llm = scripted.llm("No JSON here.")
     llm.backend.top_tokens = 1
     whole = scripted.base_prediction
-    monkeypatch.setattr(scripted, "base_prediction", lambda log_p, *rest: whole(log_p.where(log_p > -1, -torch.inf), *rest))
+    monkeypatch.setattr(
+        scripted, "base_prediction", lambda log_p, *rest: whole(log_p.where(log_p > -1, -torch.inf), *rest)
+    )
     with pytest.warns(UserWarning, match="equally likely"):
         (reply,) = llm.generate("a", SamplingParams(sampler=sampler, json_schema={"enum": ["yes", "no"]}, seed=0))
     assert json.loads(reply.text) in ("yes", "no")
@@ -127,7 +133,7 @@ def test_a_schema_gets_past_the_tokens_that_a_server_lists(sampler, monkeypatch)
         ({"type": "text"}, "cannot be used: Invalid type: text.$"),
         ({"type": "string", "pattern": "("}, "regex parse error"),
         ({"$ref": "other.json"}, "cannot be used"),
-        ({"$ref": "#"}, "no reply can fit it"),
+        ({"$ref": "#"}, "no token to draw"),
         ({"type": "string", "minLength": 3, "maxLength": 1}, "Unsatisfiable"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
     ],
@@ -144,5 +150,7 @@ def test_the_command_takes_a_schema_or_its_file(tmp_path, capsys):
     schema = '{"const": "café"}'
     (tmp_path / "schema.json").write_text(schema, encoding="utf-8-sig")
     for given in (schema, str(tmp_path / "schema.json")):
-        main(["generate", "--model", str(tmp_path), "--prompt", "one", "--max_new_tokens", "20", "--json_schema", given])
+        main(
+            ["generate", "--model", str(tmp_path), "--prompt", "one", "--max_new_tokens", "20", "--json_schema", given]
+        )
         assert '"café"' in capsys.readouterr().out

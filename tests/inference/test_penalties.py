@@ -7,7 +7,7 @@ import torch
 
 from lhts_hf import LLM, SamplingParams
 
-PROMPT = [tiny.START, 2, 3]
+PROMPT = [2, 3]
 PENALTIES = {"frequency_penalty": 0.7, "presence_penalty": 0.4, "repetition_penalty": 1.3, "logit_bias": {4: 1.5}}
 
 
