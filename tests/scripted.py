@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from lhts_hf import LLM
@@ -19,12 +19,14 @@ TOOL_TEMPLATE = (
 
 
 def tokenizer(template=TOOL_TEMPLATE, added=(), special=()):
-    """One token a byte. The end token is 0."""
-    tokens = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    """Bytes, and a few words that keep replies short. The end token is 0."""
+    core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
-    core.add_special_tokens(["<end>", *special])
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(special_tokens=["<end>"], initial_alphabet=alphabet, show_progress=False)
+    core.train_from_iterator(["name", "arguments", "city", "tool", "call", "think", "Weather", "clock"], trainer)
+    core.add_special_tokens(list(special))
     core.add_tokens(list(added))
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=template)
 
@@ -41,7 +43,7 @@ class _Predictor:
         for start in starts:
             self.rows += [own.encode(self.backend.script(own.decode(ids))) for ids, _ in start.prompts.unpadded()]
         logits = torch.zeros(len(self.rows), len(own))
-        logits[:, own.encode('"}]')] = 5  # off its script, it closes whatever is open
+        logits[:, own.convert_tokens_to_ids(list('"}]'))] = 5  # off its script, it closes whatever is open
         for index, row in enumerate(self.rows):
             logits[index, (row or [0])[0]] = 30
         return base_prediction(logits.log_softmax(-1), torch.ones(len(logits)))

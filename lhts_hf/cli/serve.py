@@ -57,7 +57,7 @@ class ServeOptions(HostingOptions):
     max_rows: int = option(64, "Limit on a request's prompts times n times particles, and on the rows of a batch.")
     max_queue: int = option(64, "Limit on the requests that wait. Further ones get status 429.")
     max_batch_tokens: int | None = option(
-        None, "Limit on the tokens that running replies may hold. By default 32,768, or 4 times --max_length."
+        None, "Limit on the tokens that running replies may hold. By default 40,960, or 5 times --max_length."
     )
     cache_tokens: int = option(8192, "Tokens of earlier requests to keep, for prompts that begin with them.")
 

@@ -1,5 +1,6 @@
 """The socket, who may call it, and the web server."""
 
+import asyncio
 import ipaddress
 import secrets
 import socket
@@ -9,7 +10,7 @@ from urllib.parse import urlsplit
 
 import uvicorn
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .errors import ApiError
 
@@ -59,7 +60,18 @@ class Guarded:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Headers(scope=scope)) if scope["type"] == "http" else None
-        await (self.app if refusal is None else refusal.response())(scope, receive, send)
+        has_begun = False
+
+        async def noting(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
+
+        try:
+            await (self.app if refusal is None else refusal.response())(scope, receive, noting)
+        except asyncio.CancelledError:  # the web server has stopped waiting for a client that is slow to send or read
+            if not has_begun:
+                await ApiError(503, "The server is shutting down.").response()(scope, receive, send)
 
 
 class _Server(uvicorn.Server):

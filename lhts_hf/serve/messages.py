@@ -48,7 +48,7 @@ class MessageFormat:
     def of(cls, backend: Backend, prompt: Prompt, tools: Tools, has_grammar: bool) -> "MessageFormat":
         detokenizer = Detokenizer(backend.tokenizer)
         own = None if has_grammar else _own_template(backend)
-        specials = detokenizer.special.values()
+        specials = [text for text in detokenizer.special.values() if text not in (REASONING_OPENS, REASONING_CLOSES)]
         has_special_tags = bool(tools.allowed) and bool({CALL_OPENS, CALL_CLOSES, _MISTRAL_CALLS} & {*specials})
         pattern = re.compile("|".join(map(re.escape, specials))) if own or has_special_tags else None
         if own:

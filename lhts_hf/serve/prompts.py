@@ -41,7 +41,8 @@ def _for_template(message: Json) -> Json:
     if "tool_calls" in kept:
         kept.setdefault("content", "")
         for call in kept["tool_calls"]:
-            call["function"]["arguments"] = from_cell(call["function"]["arguments"], "JSON in a tool call") or {}
+            arguments = from_cell(call["function"]["arguments"], "JSON in a tool call") or {}
+            call["function"] = {"name": call["function"]["name"], "arguments": arguments}
     return {**kept, "role": role}
 
 

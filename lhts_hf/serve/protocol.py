@@ -93,12 +93,27 @@ class _NamedSchema(_Open):
 class _ResponseFormat(_Open):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _NamedSchema | None = None
+    inline: dict[str, Any] | None = Field(None, alias="schema")  # where llama-server's clients put it
+
+    def wanted(self) -> Json | None:
+        given = self.json_schema.given if self.json_schema else self.inline
+        if given is None and self.type == "json_schema":
+            raise ApiError(400, "`response_format` needs `json_schema`, with a `schema` in it.", "response_format")
+        if self.type == "text":
+            return None
+        return {"type": "object"} if given is None else given
 
 
 class _Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
     model: str | None = None
+    _given: Json
+
+    @property
+    def as_sent(self) -> Json:
+        """The fields with their keys in the client's order, which a chat template may write into the prompt."""
+        return self._given
 
     @classmethod
     def read(cls, data: bytes) -> Self:
@@ -116,13 +131,15 @@ class _Body(BaseModel):
                 message = f"This server does not support {shorten(name)}. Remove it.{hint}"
                 raise ApiError(400, message, name[:100], "unsupported_parameter")
         try:
-            return cls.model_validate(asked)
+            body = cls.model_validate(asked)
         except ValidationError as error:
             # Each branch of a union reports. The one that got furthest has the most to say.
             fault = max(error.errors(), key=_progress)
             place = ".".join(str(part) for part in fault["loc"] if str(part).isalnum() or str(part).isidentifier())
             found = "" if fault["type"] == "missing" else f", but it is {shorten(fault['input'])}"
             raise ApiError(400, f"`{place}`: {fault['msg']}{found}.", str(fault["loc"][0]), "invalid_value") from None
+        body._given = asked
+        return body
 
 
 def _progress(fault: Any) -> tuple[object, ...]:
@@ -175,9 +192,8 @@ class SamplingBody(_Body):
             given["top_k"] = max(0, self.top_k)
         if self.seed is not None:
             given["seed"] = self.seed % 2**64
-        if (wanted := self.response_format) is not None:
-            named = wanted.json_schema.given if wanted.json_schema else None
-            given["json_schema"] = {"text": None, "json_object": {"type": "object"}, "json_schema": named}[wanted.type]
+        if self.response_format is not None:
+            given["json_schema"] = self.response_format.wanted()
         return replace(defaults, **given)
 
     def _check(self) -> None:
@@ -192,8 +208,6 @@ class SamplingBody(_Body):
             raise ApiError(400, message, "sampler")
         if 0 < (self.temperature or 0) < 1e-6:
             raise ApiError(400, f"`temperature` must be 0, or at least 1e-6, not {self.temperature}.", "temperature")
-        if self.response_format and self.response_format.type == "json_schema" and not self.response_format.json_schema:
-            raise ApiError(400, "`response_format` needs `json_schema`, with a `schema` in it.", "response_format")
 
     def _defaults_dropped(self, defaults: SamplingParams) -> Json:
         """The server's settings that would undo what this body asks for, each as None."""

@@ -16,6 +16,7 @@ from .responses import ChatAnswer, TextAnswer
 from .scheduler import Job, Scheduler
 from .tools import Tools
 
+MAX_SCORES = 300_000  # in one response
 _NO_TOOLS = "This model's chat template has no place for `tools`, so it has not seen them."
 
 
@@ -50,11 +51,10 @@ class RequestReader:
         elif tools.offered:
             remarks.append(_NO_TOOLS)
             tools = tools if tools.is_required else replace(tools, offered=[], allowed=[])
-        messages = [message.model_dump(exclude_unset=True) for message in body.messages]
-        asked, unread = chat_prompt(self.llm, messages, body.chat_template_kwargs, offered)
+        asked, unread = chat_prompt(self.llm, body.as_sent["messages"], body.chat_template_kwargs, offered)
 
         params = body.params(self.defaults, self.scheduler.room_after([asked.prompt]))
-        if tools.allowed and params.marker is None:
+        if tools.is_required and params.marker is None:
             params = replace(params, marker="json")
         grammar = tools.grammar(self.llm.backend, _schema(params))
         form = MessageFormat.of(self.llm.backend, asked.prompt, tools, has_grammar=grammar is not None)
@@ -106,6 +106,7 @@ class RequestReader:
         if grammar and params.ignore_eos:
             raise ApiError(400, "`ignore_eos` would leave a reply no way to end after its call.", "ignore_eos")
         self.scheduler.check_rows(len(asked) * body.n * resolved.branches)
+        _check_scores(body, asked, resolved)
         if grammar:  # compile it here, where a fault is a quick refusal and holds up no running reply
             for own in asked:
                 vocabulary_of(self.llm.backend).matcher(grammar, own.prompt)
@@ -128,6 +129,16 @@ class RequestReader:
         job = Job(prompts, params, streams=body.stream, grammar=grammar)
         named = {"model_name": self.name, "settings": settings, "remarks": remarks}
         return {"body": body, "job": job, "asked": asked, "writer": writer, **named}
+
+
+def _check_scores(body: SamplingBody, asked: list[Asked], params: SamplingParams) -> None:
+    if params.logprobs is None:
+        return
+    echoes = isinstance(body, CompletionBody) and body.echo
+    tokens = sum(params.max_new_tokens + (len(own.tokens) if echoes else 0) for own in asked)
+    if (count := body.n * tokens * (1 + params.logprobs)) > MAX_SCORES:
+        message = f"The response could hold {count:,} log-probabilities, and the limit is {MAX_SCORES:,}."
+        raise ApiError(400, f"{message} Ask for fewer alternatives, tokens or prompts.", "logprobs")
 
 
 def _schema(params: SamplingParams) -> str | None:

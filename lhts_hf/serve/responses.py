@@ -9,12 +9,15 @@ from typing import ClassVar
 
 from ..files import Json
 from ..inference.engine import Update
+from ..inference.left_out import SMALL
 from ..inference.token_scores import TokenScore
 from .logprobs import LogprobWriter
 from .messages import MessageFormat, MessageReader
 from .prompts import Asked
 from .protocol import SamplingBody
 from .scheduler import Job
+
+_LEFT_OUT = f"Tokens that the model's own server did not list may hold over {SMALL:.0%} of a reply's probability."
 
 
 @dataclass(kw_only=True, eq=False)
@@ -53,6 +56,8 @@ class Answer(ABC):
         begun = set()
         async for update in self.job.updates():
             self.written += len(update.reply.tokens) if update.reply else 0
+            if update.reply and update.reply.left_out > SMALL:
+                self.remarks.append(_LEFT_OUT)
             ending = update.reply.finish_reason if update.reply else None
             if (news := self._choice(update, update.index not in begun)) is not None:
                 begun.add(update.index)

@@ -16,7 +16,7 @@ from ..inference.replies import Prompt, numbered
 from ..lm.sampling_params import SamplingParams
 
 DEFAULT_MAX_LENGTH = 8192
-DEFAULT_BATCH_TOKENS = 32_768
+DEFAULT_BATCH_TOKENS = 40_960  # the longest prompt, with 64 particles of 512 tokens
 _PROMPT_TOKENS_A_STEP = 1024  # beside the first prompt, so that a burst of long ones does not stall running replies
 _Result = TypeVar("_Result")
 
@@ -41,7 +41,7 @@ class Limits:
     max_length: int | None = None  # tokens of a prompt and its reply. By default what the context holds, up to 8,192.
     max_rows: int = 64  # of one job, and of all that run at once
     max_queue: int = 64  # jobs that wait
-    max_batch_tokens: int | None = None  # that running replies may come to hold. By default 32,768, or 4 * max_length.
+    max_batch_tokens: int | None = None  # that running replies may come to hold. By default 40,960, or 5 * max_length.
     cache_tokens: int = 8192  # of ended replies and their prompts, kept for later prompts that begin with them
 
 
@@ -115,7 +115,7 @@ class Scheduler:
         if context and (limits.max_length or 0) >= context:
             raise ValueError(f"This model holds {context - 1} tokens beside its start token. Lower --max_length.")
         self.max_length = limits.max_length or min(DEFAULT_MAX_LENGTH, context - 1 if context else DEFAULT_MAX_LENGTH)
-        self.max_batch_tokens = limits.max_batch_tokens or max(DEFAULT_BATCH_TOKENS, 4 * self.max_length)
+        self.max_batch_tokens = limits.max_batch_tokens or max(DEFAULT_BATCH_TOKENS, 5 * self.max_length)
         self.limits = replace(limits, max_length=self.max_length, max_batch_tokens=self.max_batch_tokens)
         backend.check_room(1, limits.max_rows)
         self.steps = 0

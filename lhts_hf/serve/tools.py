@@ -24,7 +24,7 @@ class Tools:
     @classmethod
     def of(cls, body: ChatBody) -> "Tools":
         choice = body.tool_choice
-        offered = [tool.model_dump(exclude_unset=True) for tool in body.tools if choice != "none"]
+        offered = body.as_sent.get("tools", []) if choice != "none" else []
         functions = [tool["function"] for tool in offered]
         if isinstance(choice, str):
             if choice == "required" and not offered:

@@ -1,128 +1,131 @@
-"""Measure `lhts serve` with one client and with many, with and without particles, and print a table.
+"""Measure `lhts serve` under many clients with mixed lengths, beside other servers, and print a table.
 
-It starts its own server. Each client streams its requests one after another, through OpenAI's client.
+Each client streams its requests one after another, through OpenAI's client. The servers take turns, a round at a time.
 """
 
 import argparse
 import asyncio
+import itertools
 import json
 import os
-import secrets
-import subprocess
-import sys
-import tempfile
+import random
+import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import openai
-from scipy import stats
+from servers import NAME, Server, lhts_serve, started
 
-_TOPICS = ("rain", "bread", "chess", "the moon", "rivers", "sleep", "iron", "bees")
+from lhts_hf.evaluation.intervals import mean
+from lhts_hf.files import Json
 
-
-class Timing(NamedTuple):
-    first_text: float  # seconds
-    whole: float
-    tokens: int
-
-
-@contextmanager
-def _server(model: str) -> Iterator[openai.AsyncOpenAI]:
-    key = secrets.token_hex(8)
-    command = [sys.executable, "-m", "lhts_hf", "serve", "--model", model, "--port", "0"]
-    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as stream:
-        process = subprocess.Popen(command, stdout=stream, stderr=stream, env={**os.environ, "LHTS_API_KEY": key})
-        try:
-            while not (urls := [word for word in log.read_text().split() if word.endswith("/v1")]):
-                if process.poll() is not None:
-                    raise SystemExit(log.read_text())
-                time.sleep(0.1)
-            yield openai.AsyncOpenAI(base_url=urls[0], api_key=key, max_retries=0)
-        finally:
-            process.terminate()
-            process.wait()
+_OPENINGS = ("Write a long essay on", "Tell a long story about", "Explain in detail the history of", "List 20 facts on")
+_TOPICS = ("rain", "bread", "chess", "the moon", "rivers", "sleep", "iron", "bees", "maps", "glass", "tea", "ships")
+_PLACES = ("Peru", "Japan", "Egypt", "Norway", "India", "Kenya")
+_THIS = "this checkout"
 
 
-async def _request(client: openai.AsyncOpenAI, options: argparse.Namespace, particles: int, index: int) -> Timing:
-    began = time.perf_counter()
-    stream = await client.chat.completions.create(
-        model=options.model,
-        messages=[{"role": "user", "content": f"{options.prompt} {_TOPICS[index % len(_TOPICS)]}."}],
-        max_tokens=options.max_tokens,
-        stream=True,
-        stream_options={"include_usage": True},
-        extra_body={"long_horizon_temperature": 0.4 + index % 3 / 10, "num_particles": particles},
+def _workload(options: argparse.Namespace, seed: int) -> list[list[tuple[str, int]]]:
+    """Each client's prompts, with their lengths. Every length is as common as the others."""
+    generator = random.Random(seed)
+    count = options.clients * options.requests
+    prompts = generator.sample(
+        ["{} {} in {}.".format(*p) for p in itertools.product(_OPENINGS, _TOPICS, _PLACES)], count
     )
-    first_text = None
+    lengths = generator.sample(list(itertools.islice(itertools.cycle(options.lengths), count)), count)
+    return [list(zip(prompts, lengths, strict=True))[client :: options.clients] for client in range(options.clients)]
+
+
+async def _round(server: Server, workload: list[list[tuple[str, int]]], settings: Json) -> Json:
+    waits: list[tuple[float, int]] = []  # for each first text: the seconds, and the chunks that others got meanwhile
+    chunks = 0
     tokens = 0
-    async for chunk in stream:
-        if first_text is None and any(choice.delta.content or choice.finish_reason for choice in chunk.choices):
-            first_text = time.perf_counter() - began
-        tokens = chunk.usage.completion_tokens if chunk.usage else tokens
-    return Timing(first_text or 0, time.perf_counter() - began, tokens)
 
+    async def one_client(client: openai.AsyncOpenAI, requests: list[tuple[str, int]]) -> None:
+        nonlocal chunks, tokens
+        for prompt, length in requests:
+            asked: tuple[float, int] | None = (time.perf_counter(), chunks)
+            async for chunk in await client.chat.completions.create(
+                model=NAME,
+                messages=[{"role": "user", "content": prompt}],
+                max_tokens=length,
+                stream=True,
+                stream_options={"include_usage": True},
+                extra_body=settings,
+            ):
+                tokens += chunk.usage.completion_tokens if chunk.usage else 0
+                if any(choice.delta.content for choice in chunk.choices):
+                    if asked is not None:
+                        waits.append((time.perf_counter() - asked[0], chunks - asked[1]))
+                    asked = None
+                    chunks += 1
 
-async def _round(client: openai.AsyncOpenAI, options: argparse.Namespace, clients: int, particles: int) -> list[Timing]:
-    async def one_client(number: int) -> list[Timing]:
-        return [await _request(client, options, particles, number + turn) for turn in range(options.requests)]
-
-    return [timing for own in await asyncio.gather(*map(one_client, range(clients))) for timing in own]
-
-
-async def _measure(client: openai.AsyncOpenAI, options: argparse.Namespace, clients: int, particles: int) -> dict:
-    timings = []
-    rates = []
-    for _ in range(options.rounds):
+    async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
         began = time.perf_counter()
-        found = await _round(client, options, clients, particles)
-        rates.append(sum(timing.tokens for timing in found) / (time.perf_counter() - began))
-        timings += found
-    first_text, whole, tokens = np.array(timings).T
+        used = server.cpu_seconds()
+        await asyncio.gather(*(one_client(client, requests) for requests in workload))
     return {
-        "clients": clients,
-        "particles": particles,
-        "replies": len(timings),
-        "tokens": int(tokens.sum()),
-        "tokens_per_second": [np.mean(rates), stats.sem(rates) * stats.t.ppf(0.975, len(rates) - 1)],
-        "first_text": np.percentile(first_text, [50, 95]).tolist(),
-        "whole": np.percentile(whole, [50, 95]).tolist(),
+        "tokens": tokens,
+        "seconds": time.perf_counter() - began,
+        "cpu": server.cpu_seconds() - used,
+        "waits": waits,
     }
 
 
-async def _measure_all(client: openai.AsyncOpenAI, options: argparse.Namespace) -> list[dict]:
-    async with client:
-        await _request(client, options, options.num_particles, 0)  # the first pass is slower
-        cases = [(clients, particles) for particles in (0, options.num_particles) for clients in (1, options.clients)]
-        return [await _measure(client, options, *case) for case in cases]
+def _start_servers(options: argparse.Namespace, stack: ExitStack) -> dict[str, Server]:
+    servers = {_THIS: stack.enter_context(lhts_serve(options.model))}
+    if options.checkout:
+        servers["other checkout"] = stack.enter_context(lhts_serve(options.model, checkout=options.checkout))
+    if options.gguf:
+        sizes = ["--parallel", str(options.clients), "--ctx-size", str(256 * options.clients)]
+        threads = ["--threads", os.environ.get("OMP_NUM_THREADS", "-1")]
+        command = [options.llama_server, "--model", options.gguf, *sizes, *threads]
+        servers["llama-server"] = stack.enter_context(started(command))
+    return servers
+
+
+def _row(name: str, rounds: list[Json]) -> str:
+    tokens, seconds, cpu = (np.array([own[key] for own in rounds]) for key in ("tokens", "seconds", "cpu"))
+    rates = [mean(tokens / spent) for spent in (seconds, cpu)]
+    cells = [f"{rate['value']:.0f} ± {rate['high'] - rate['value']:.0f}" if rate else "" for rate in rates]
+    median, late = np.percentile([wait for own in rounds for wait in own["waits"]], [50, 95], axis=0)
+    return f"| {name} | {' | '.join(cells)} | {median[0]:.2f}, {late[0]:.2f} | {median[1]:.0f}, {late[1]:.0f} |"
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A chat model.")
+    parser.add_argument("--checkout", type=Path, help="Also measure the server of the lhts_hf in this folder.")
+    parser.add_argument("--gguf", help="Also measure llama-server on this file of the same model.")
+    parser.add_argument("--llama_server", default="llama-server", help="The program.")
     parser.add_argument("--clients", type=int, default=16, help="At once.")
-    parser.add_argument("--requests", type=int, default=1, help="Of each client, in a round.")
+    parser.add_argument("--requests", type=int, default=2, help="Of each client, in a round.")
     parser.add_argument("--rounds", type=int, default=3, help="At least 2, for the interval.")
-    parser.add_argument("--num_particles", type=int, default=4, help="Beside none.")
-    parser.add_argument("--max_tokens", type=int, default=20, help="Of a reply.")
-    parser.add_argument("--prompt", default="Tell me about", help="A topic follows it.")
-    parser.add_argument("--output", type=Path, help="Also write the figures to this JSON file.")
+    parser.add_argument("--lengths", type=int, nargs="+", default=[2, 8, 24, 96], help="Of the replies.")
+    parser.add_argument("--num_particles", type=int, default=0, help="At T = 0.25. 0 is greedy decoding.")
+    parser.add_argument("--output", type=Path, help="Also write every round's figures to this JSON file.")
     options = parser.parse_args(argv)
-    if options.rounds < 2:
-        parser.error("--rounds must be at least 2.")
-    with _server(options.model) as client:
-        rows = asyncio.run(_measure_all(client, options))
-    print("| Clients | Particles | Tokens a second, ± 95% | First text, s: median, p95 | Whole reply, s: median, p95 |")
-    print("|---|---|---|---|---|")
-    for row in rows:
-        rate = "{:.0f} ± {:.0f}".format(*row["tokens_per_second"])
-        times = " | ".join("{:.2f}, {:.2f}".format(*row[name]) for name in ("first_text", "whole"))
-        print(f"| {row['clients']} | {row['particles']} | {rate} | {times} |")
-    if options.output:
-        options.output.write_text(json.dumps(rows, indent=2))
+    particles = {"num_particles": options.num_particles, "long_horizon_temperature": 0.25}
+    settings = particles if options.num_particles else {"temperature": 0}
+    results = defaultdict(list)
+    with ExitStack() as stack:
+        servers = _start_servers(options, stack)
+        for server in servers.values():  # the first pass is slower
+            asyncio.run(_round(server, [[("Hello.", 2)]], settings))
+        for seed, name in itertools.product(range(options.rounds), servers):
+            results[name].append(asyncio.run(_round(servers[name], _workload(options, seed), settings)))
+            if options.output:
+                options.output.write_text(json.dumps(results))
+        buckets = dict(re.findall(r'lhts_queue_steps_bucket\{le="(.+)"\} (\d+)', servers[_THIS].get("/metrics")))
+
+    print("| Server | Tokens a second | Tokens a CPU second | First text, s: median, p95 | Others' chunks before it |")
+    print("|---" * 5 + "|")
+    for name, rounds in results.items():
+        print(_row(name, rounds))
+    print(f"\nIn {_THIS}, {buckets['1.0']} of {buckets['+Inf']} requests started within 2 steps.")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """`lhts serve` and `lhts playground`, and what a command says without its extra."""
 
-import json
 import os
 import sys
 
-import benchmark_server
 import pytest
+from starlette.testclient import TestClient
 
+from lhts_hf import LLM, SamplingParams
 from lhts_hf.cli.main import main
 from lhts_hf.serve import listening
 
@@ -62,11 +62,20 @@ def test_the_playground_starts_on_this_machine_alone(base_folder, monkeypatch, c
     assert "Open http://127.0.0.1:" in capsys.readouterr().out
 
 
-def test_the_command_serves_many_clients(base_folder, tmp_path):
+def test_the_command_serves_with_its_flags_and_its_key(base_folder, monkeypatch):
+    answers = []
+    monkeypatch.setattr("uvicorn.Server.run", lambda server, sockets: answers.append(ask(server.config.app)))
+
+    def ask(app):
+        with TestClient(app) as client:
+            assert client.post("/v1/completions", json={"prompt": "abc"}).status_code == 401
+            body = {"model": "mine", "prompt": "abc", "seed": 0}
+            return client.post("/v1/completions", json=body, headers={"Authorization": "Bearer secret"}).json()
+
     os.environ["LHTS_API_KEY"] = "secret"
-    output = tmp_path / "figures.json"
-    flags = "--clients 4 --requests 1 --max_tokens 4 --prompt a"
-    benchmark_server.main(["--model", base_folder, *flags.split(), "--output", str(output)])
-    rows = json.loads(output.read_text())
-    assert [(row["clients"], row["particles"]) for row in rows] == [(1, 0), (4, 0), (1, 4), (4, 4)]
-    assert all(row["tokens"] >= row["replies"] >= row["clients"] for row in rows)
+    flags = "--port 0 --served_model_name mine --sampler beam --num_particles 3 --max_new_tokens 5 --stop A"
+    main(["serve", "--model", base_folder, "--tokenizer", base_folder, *flags.split()])
+    (reply,) = LLM(base_folder).generate(
+        "abc", SamplingParams(sampler="beam", num_particles=3, max_new_tokens=5, stop="A")
+    )
+    assert (answers[0]["lhts"]["sampler"], answers[0]["choices"][0]["text"]) == ("beam", reply.text)

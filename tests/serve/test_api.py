@@ -162,6 +162,7 @@ def schema(**given):
         ({"stream_options": {"include_usage": True}}, "needs `stream`"),
         ({"top_logprobs": 2}, "needs `logprobs"),
         ({"logprobs": True, "top_logprobs": 129}, "top_logprobs"),
+        ({"logprobs": True, "top_logprobs": 128, "n": 64, "max_tokens": 39}, "limit is 300,000"),
         ({"frequency_penalty": 3}, "frequency_penalty"),
         ({"logit_bias": {"a": 1}}, "token ids"),
         ({"logit_bias": {"64": 1}}, "outside the model's 64"),

@@ -13,6 +13,7 @@ from serving import Gate, serving, wait_until
 
 from lhts_hf import LLM, SamplingParams
 from lhts_hf.inference.replies import Prompt
+from lhts_hf.lm import decode_trees
 from lhts_hf.serve.scheduler import Job, Limits, Scheduler, TooLongError
 
 
@@ -109,6 +110,14 @@ def test_a_chat_runs_only_its_new_turn(server):
     with tokens_run(server.llm) as counts:
         second = server.chat(messages, temperature=0, max_tokens=1)
     assert counts == [second.usage.prompt_tokens - first.usage.prompt_tokens]
+
+
+def test_a_trained_adapter_runs_merged(server, monkeypatch):
+    merged = []
+    plain = decode_trees.run_tokens
+    monkeypatch.setattr(decode_trees, "run_tokens", lambda p, *rest: merged.append(p.merged) or plain(p, *rest))
+    server.complete(long_horizon_temperature=0.5, max_tokens=3, ignore_eos=True)
+    assert [bool(weights) for weights in merged] == [True] * 3
 
 
 def test_the_cache_keeps_to_its_budget(llm):

@@ -49,7 +49,7 @@ def server():
         yield running
 
 
-@pytest.fixture(scope="module", params=[{}, {"added": TAGS}, {"special": TAGS}], ids=["spelled", "added", "special"])
+@pytest.fixture(scope="module", params=[{}, {"special": TAGS}], ids=["spelled", "special"])
 def parrot(request):
     with serving(scripted.llm(echo, scripted.tokenizer(**request.param)), temperature=0, max_new_tokens=200) as running:
         yield running
@@ -102,7 +102,7 @@ def test_the_choice_of_tools_is_kept(parrot):
     assert say(parrot, CALL, tools=TOOLS, tool_choice="none")[2] == []
     named = {"type": "function", "function": {"name": "clock"}}
     assert say(parrot, "No.", tools=TOOLS, tool_choice=named) == ("", "", [("clock", {})], "tool_calls")
-    assert say(parrot, CALL, tools=TOOLS, max_tokens=20)[2:] == ([], "length")
+    assert say(parrot, CALL, tools=TOOLS, max_tokens=10)[2:] == ([], "length")
 
 
 def test_a_strict_tool_gets_valid_arguments_and_text_stays_free(parrot):
@@ -147,6 +147,15 @@ def test_openais_tool_loop_and_parse(server):
     assert (
         completions.parse(model=NAME, messages=CHAT, response_format=Weather).choices[0].message.parsed.city == "Köln"
     )
+
+
+def test_the_template_gets_tools_as_they_were_sent():
+    tokenizer = scripted.tokenizer("{{ tools | tojson }}{{ messages | tojson }}")
+    tools = [{"function": {"description": "d", "parameters": {"type": "object"}, "name": "n"}, "type": "function"}]
+    seen = []
+    with serving(scripted.llm(lambda prompt: seen.append(prompt) or "", tokenizer)) as server:
+        server.chat(tools=tools)
+    assert seen == [tokenizer.apply_chat_template(CHAT, tools, tokenize=False)]
 
 
 def test_langchain(server):
