@@ -6,10 +6,10 @@ max_new_tokens: 32
 per_device_train_batch_size: 16
 samples_per_prompt: 3
 learning_rate: 7.5e-4
-max_steps: 90
+max_steps: 56
 warmup_steps: 2
 lr_scheduler_type: warmup_stable_decay
-lr_scheduler_kwargs: {num_decay_steps: 30}
+lr_scheduler_kwargs: {num_decay_steps: 22}
 seed: 43
 bf16: true
 logging_steps: 2
