@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -113,7 +114,7 @@ def main() -> None:
             path = options.output / f"{options.recipe} {replies} {name} {precision}.json"
             found = once(path, lambda checkout=checkout, job=job: run(checkout, job))  # type: ignore[misc]
             marks = found["marks"]
-            speeds = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in zip(marks, marks[1:], strict=False)]
+            speeds = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in pairwise(marks)]
             speed = (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
             figures = f"{speed:.1f} ({min(speeds):.1f} to {max(speeds):.1f}) | {found['memory'] / 1e9:.1f} GB"
             print(f"| {options.recipe} | {name} | {precision} | {figures} |", flush=True)

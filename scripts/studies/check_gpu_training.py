@@ -75,7 +75,8 @@ def check_sharding(folder: Path, backend: str | None) -> None:
         print(
             f"RESULT {unbroken.plan.source} on {unbroken.args.world_size} processes, {len(weight.to_local())} of "
             f"{len(weight)} rows each, {len(list((folder / 'unbroken/_pools').iterdir()))} pools. Weights moved "
-            f"{moved:.1e}, and resuming changed them by {gap:.1e}. Reloaded logits finite: {bool(logits.isfinite().all())}"
+            f"{moved:.1e}, and resuming changed them by {gap:.1e}. "
+            f"Reloaded logits finite: {bool(logits.isfinite().all())}"
         )
 
 
