@@ -1,8 +1,6 @@
 """`lhts train`."""
 
-import shlex
-from dataclasses import dataclass, fields
-from itertools import islice
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..data.options import PromptOptions
@@ -18,10 +16,9 @@ if TYPE_CHECKING:
     from ..data.preparing import Prepared
     from ..data.prompting import Prompter
     from ..model import LHTSForCausalLM
-    from ..training.trainer import LHTSTrainer
 
 _OUTPUT_DIR = "outputs/lhts"
-_MEASUREMENTS = 3
+_WHOLE_RUN = 1 - 1e-9  # `Trainer` reads a number of steps below 1 as a share of all steps
 
 
 @dataclass
@@ -89,7 +86,10 @@ def _machine_defaults(given: Flags, sampled: bool, context: int | None, evaluate
     if defaults["use_cpu"] and not sampled:
         defaults["max_length"] = min(256, context or 256)
     if evaluates:
-        defaults |= {"eval_strategy": "steps", "eval_steps": given.get("save_steps", defaults["save_steps"])}
+        # Where replies are sampled, one evaluation costs as much as many steps, so there is one, at the end.
+        is_once = sampled and not given.get("load_best_model_at_end")
+        every = _WHOLE_RUN if is_once else given.get("save_steps", defaults["save_steps"])
+        defaults |= {"eval_strategy": "steps", "eval_steps": every}
     return defaults
 
 
@@ -123,65 +123,6 @@ def _load_model(
     )
 
 
-def _watch(trainer: "LHTSTrainer", prompts: "Prepared | None", every_steps: int | None) -> None:
-    """Measure the gain as the run goes, at the trained T with the most to gain, in a tenth or so of its time."""
-    from ..evaluation.callback import PROMPT_LENGTH, TemperedELBOCallback
-    from ..training.pool_rows import pool_settings
-
-    args = trainer.args
-    step_rows = args.train_batch_size * args.gradient_accumulation_steps
-    has_length = hasattr(trainer.train_dataset, "__len__")
-    rows = len(trainer.train_dataset) * args.num_train_epochs / args.world_size if has_length else 0
-    steps = args.max_steps if args.max_steps > 0 else max(1, round(rows / step_rows))
-    outputs = min(max(16, steps * step_rows // 16), 512)
-    room = (trainer.model.config.context_length or 1024) - 1 - PROMPT_LENGTH
-    if prompts is not None and pool_settings(prompts) is not None:
-        prompts = trainer.plan.tokenized(prompts).select_columns(["input_ids", "labels"])
-    is_single = prompts is not None and len(list(islice(prompts, 2))) < 2  # one prompt gives no interval
-    if every_steps == 0 or (every_steps is None and (trainer.is_fsdp_enabled or room < 1)):
-        return
-    callback = TemperedELBOCallback(
-        trainer,
-        None if is_single else prompts,
-        long_horizon_temperature=trainer.schedule.strongest,
-        every_steps=every_steps or -(-steps // _MEASUREMENTS),
-        num_prompts=outputs,
-        max_new_tokens=min(trainer.plan.max_new_tokens or 16, 32, room),
-        stop=args.stop_strings,
-    )
-    callback.samples_per_prompt = min(8, outputs // len(callback.prompts))
-    trainer.add_callback(callback)
-
-
-def _prompt_flags(options: TrainOptions, is_chat: bool) -> list[str]:
-    """The flags that give another command this run's prompts."""
-    flags = ["--chat"] if is_chat else []
-    for field in fields(PromptOptions):
-        value = getattr(options, field.name)
-        if field.name != "chat" and value is not None:
-            flags += [f"--{field.name}={part}" for part in (value if isinstance(value, list) else [value])]
-    return flags
-
-
-def _conclude(trainer: "LHTSTrainer", options: TrainOptions, measured_on: str) -> None:
-    from ..evaluation.progress import verdict
-
-    card = trainer.model.config.card or {}
-    model = ["--model", str(trainer.args.output_dir)]
-    temperature = f"{trainer.schedule.low:g}"
-    prompt = ["--chat", "--prompt", "Name a colour."] if card.get("chat") else ["--prompt", "The"]
-    held_out = ["--dataset", (options.eval_dataset or ["HELD_OUT_PROMPTS"])[0]] if options.dataset else []
-    if held_out:
-        held_out += _prompt_flags(
-            options, is_chat=options.chat or (trainer.plan.given_pools is not None and trainer.plan.is_chat)
-        )
-    generate = ["lhts", "generate", *model, "--long_horizon_temperature", temperature, "--compare_myopic", *prompt]
-    evaluate = ["lhts", "evaluate", *model, "--long_horizon_temperature", temperature, *held_out]
-    print(f"Saved to {trainer.args.output_dir}. {verdict(card.get('watched'), measured_on)}")
-    print(f"Next, read its samples:\n  {shlex.join(generate)}")
-    print(f"Then compare it with the best myopic temperature, with repetition and length:\n  {shlex.join(evaluate)}")
-
-
 def run(argv: list[str]) -> None:
     if argv[:1] == ["diffusion"]:
         return diffusion.train(argv[1:])
@@ -190,10 +131,13 @@ def run(argv: list[str]) -> None:
     from transformers import PrinterCallback, ProgressCallback
 
     from ..evaluation.progress import PlainProgress
+    from ..tasks.after_training import held_out_task
     from ..training.arguments import LHTSTrainingArguments
     from ..training.choosing import choose_source
+    from ..training.pool_rows import pool_settings
     from ..training.trainer import LHTSTrainer
     from .machine import prepare_device, training_device
+    from .train_report import conclude, watch
 
     given = parse(argv, "train", [TrainOptions, LHTSTrainingArguments])
     asked_for = set(given)
@@ -203,6 +147,9 @@ def run(argv: list[str]) -> None:
     settings.check_lhts_options()
     read_resume_flag(given)
     dataset, held_out, prompter = _read_data(options)
+    task = None
+    if options.held_out and pool_settings(held_out) is None:
+        task = held_out_task(options.held_out, prompter, {**options.reader_options(), "split": options.eval_split})
 
     sampled = choose_source(settings, dataset).source.samples
     model, peft_config = _load_model(options, asked_for, prepare_device(training_device(given)).type == "cpu")
@@ -214,10 +161,8 @@ def run(argv: list[str]) -> None:
     trainer.remove_callback(PrinterCallback)
     trainer.remove_callback(ProgressCallback)
     trainer.add_callback(PlainProgress())
-    _watch(trainer, dataset if held_out is None else held_out, options.elbo_steps)
+    watch(trainer, dataset if held_out is None else held_out, options.elbo_steps)
     trainer.train()
     trainer.save_model()
     if trainer.is_world_process_zero():
-        _conclude(
-            trainer, options, "training prompts" if dataset is not None and held_out is None else "held-out prompts"
-        )
+        conclude(trainer, options, task)

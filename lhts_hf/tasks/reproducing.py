@@ -40,7 +40,7 @@ def _prompting(task: Task) -> Json:
     return {spec.name: getattr(task.options, spec.name) for spec in fields(PromptOptions)}
 
 
-def _flags(values: Mapping[str, object]) -> list[str]:
+def as_flags(values: Mapping[str, object]) -> list[str]:
     words = []
     for name, given in values.items():
         if given is True:
@@ -73,7 +73,7 @@ def commands(llm: LLM, task: Task, params: SamplingParams) -> list[str]:
         return []
     source = {**llm.names, "dataset": options.dataset, **task.reading, "limit": options.limit}
     sampling = {"myopic_temperature" if name == "temperature" else name: own for name, own in _telling(params).items()}
-    return [" ".join(["lhts generate", *_flags(source | _prompting(task) | sampling), "--output replies.jsonl"])]
+    return [" ".join(["lhts generate", *as_flags(source | _prompting(task) | sampling), "--output replies.jsonl"])]
 
 
 def obstacles(task: Task, params: SamplingParams) -> list[str]:

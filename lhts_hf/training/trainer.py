@@ -1,5 +1,6 @@
 """`LHTSTrainer`."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from itertools import islice
@@ -17,6 +18,7 @@ from transformers.trainer_utils import align_special_tokens, has_length
 from ..data.preparing import collate
 from ..data.tokenizing import TEMPERATURE
 from ..files import Json
+from ..hub.export_limits import export_remark
 from ..hub.tokenizers_by_name import check_tokenizer, find_tokenizer, own_tokenizer
 from ..lm.load_base import ModelOrName
 from .arguments import LHTSTrainingArguments
@@ -32,6 +34,8 @@ from .objective import Objective
 from .plan import Plan
 from .pool_rows import POOL_COLUMNS, CollatorWithPools
 from .run_record import describe_run, earlier_costs, resumed_settings, settings_of
+
+logger = logging.getLogger(__name__)
 
 # Separate streams of random numbers
 _TRAINING = 0
@@ -97,6 +101,8 @@ class LHTSTrainer(LanguageModelTrainer):
         source = self.plan.choice.source
         self._has_default_lookahead = args.lookahead_rank is None and model.config.kind == "untrained"
         prepare_model(model, ref_model, peft_config, args.lookahead_rank, source)
+        if args.process_index == 0 and (remark := export_remark(model)):
+            logger.warning(remark)
         if args.disable_dropout:
             disable_dropout(model)
         for network in (model, model.reference().network):

@@ -102,3 +102,9 @@ def test_calibration_shows_progress_and_a_signal_stops_it_at_once(tmp_path, monk
     assert len(calls) == 2
     assert "calibrating the length cost, part 1/" in capsys.readouterr().out
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_a_run_warns_at_its_start_if_its_result_will_be_no_adapter(tmp_path, caplog, has_lora):
+    tiny.trainer(tmp_path, tiny.base("llama"), parts={"peft_config": tiny.lora() if has_lora else None})
+    assert ("will not export as an adapter" in caplog.text) != has_lora
