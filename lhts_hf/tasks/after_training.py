@@ -1,4 +1,4 @@
-"""Whether training raised accuracy: a trained model's greedy replies against its base model's, on held-out questions."""
+"""Whether training raised accuracy: greedy replies of the trained and the base model to held-out questions."""
 
 import logging
 from collections.abc import Sequence
@@ -63,5 +63,6 @@ def accuracy_verdict(llm: LLM, task: Task, temperature: float, max_new_tokens: i
     return (
         f"Accuracy {outcome}: {points(change, ' points')}, from {percent(share(before, groups))} for the base model to "
         f"{percent(share(after, groups))} at T = {temperature:g}. That is greedy decoding on {len(prompts)} held-out "
-        f"questions, marked as {task.marker.name}, with 95% intervals. {cut_off} replies were cut off at {length} tokens."
+        f"questions, marked as {task.marker.name}, with 95% intervals. "
+        f"{cut_off} of the trained model's replies were cut off at {length} tokens."
     )
