@@ -20,6 +20,8 @@ END = 2
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 MERGES = [("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("e", "r"), ("u", "s"), ("us", "er"), ("a", "n"), ("i", "s")]
 TOKENS = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *("".join(pair) for pair in MERGES)]
+WORDS = ["\u2581", *"aehnot", "\u2581t", "he", "\u2581the", "\u2581a"]
+PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *WORDS]
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
@@ -145,15 +147,21 @@ def write_random(path, family):
     return _save(writer, path)
 
 
+def sentencepiece_tokenizer():
+    """What `write_sentencepiece` is a conversion of."""
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(PIECES)}, [], byte_fallback=True))
+    core.decoder = decoders.Sequence([decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()])
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+
+
 def write_sentencepiece(path):
     """A vocabulary alone, of the kind that Llama 2, Mistral and Gemma have. It spells what it lacks in bytes."""
-    words = ["\u2581", *"aehnot", "\u2581t", "he", "\u2581the", "\u2581a"]
     kinds = gguf.TokenType
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("llama")
-    writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words, "[PAD0]"])
+    writer.add_token_list([*PIECES, "[PAD0]"])
     writer.add_token_types(
-        [kinds.UNKNOWN, *[kinds.CONTROL] * 2, *[kinds.BYTE] * 256, *[kinds.NORMAL] * len(words), kinds.UNUSED]
+        [kinds.UNKNOWN, *[kinds.CONTROL] * 2, *[kinds.BYTE] * 256, *[kinds.NORMAL] * len(WORDS), kinds.UNUSED]
     )
     return _save(writer, path)
 

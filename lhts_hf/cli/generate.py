@@ -30,7 +30,7 @@ class GenerateOptions(SamplingOptions, PromptSourceOptions):
     """Write replies with any sampler, to the terminal or to a file."""
 
     model: str = option(DEFAULT_MODEL, "A Hub id, a folder, a .gguf file, or the URL of an OpenAI-style server.")
-    tokenizer: str | None = option(None, "A Hub id or a folder, if the model does not bring its own tokenizer.")
+    tokenizer: str | None = option(None, "A Hub id, a folder or a .gguf file, for a model that has no tokenizer.")
     prompt: list[str] | None = option(None, "One or more prompts. With none, and no --prompts, an empty one.")
     long_horizon_temperature: list[float] | None = option(None, "One or more. By default the sampler's or model's.")
     compare_myopic: bool = option(False, "Also print the base model's sample at each T as a myopic temperature.")
@@ -175,6 +175,7 @@ def _columns(llm: "LLM", reply: "Reply", params: "SamplingParams", options: Gene
         "sampler": resolved.sampler,
         "min_p": options.min_p,
         "voted_answer": reply.answer,
+        **({} if llm.backend.top_tokens is None else {"left_out": reply.left_out}),
     }
 
 

@@ -19,7 +19,7 @@ class HostingOptions(SamplingOptions):
     """What the server and the playground share."""
 
     model: str = option(DEFAULT_MODEL, "An LHTS checkpoint or a stock causal LM: a Hub id, a folder, a .gguf or a URL.")
-    tokenizer: str | None = option(None, "A Hub id or a folder, if the model does not bring its tokenizer.")
+    tokenizer: str | None = option(None, "A Hub id, a folder or a .gguf file, for a model that has no tokenizer.")
     long_horizon_temperature: float | None = option(None, "By default the checkpoint's, else 1.")
     max_new_tokens: int = option(512, "The longest reply, unless a request says otherwise.")
     stop: list[str] | None = option(None, "Texts that end a reply, unless a request has its own.")

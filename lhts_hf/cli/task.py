@@ -19,7 +19,7 @@ _DESCRIPTION = (
 @dataclass
 class TaskOptions(ParticleOptions, LoadingOptions):
     model: str = option(DEFAULT_MODEL, "A Hub id, a folder, a .gguf file or a server's URL.")
-    tokenizer: str | None = option(None, "A tokenizer's Hub id or folder, if the model does not bring one.")
+    tokenizer: str | None = option(None, "A Hub id, a folder or a .gguf file, for a model that has no tokenizer.")
     output: str = option("outputs/task.json", "The JSON file. The HTML report is written beside it.")
     overwrite: bool = option(False, "Replace those two files if they exist.")
     keep_progress: bool = option(

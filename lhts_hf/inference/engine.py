@@ -205,6 +205,7 @@ class Engine:
         state = request.run.state
         ended = state.ended.of_prompt(index).normalized()
         reads = request.params.kind.reads
+        left_out = float(request.run.method.totals[index]) if isinstance(request.run.method, WithBound) else 0.0
         pool = []
         for row, log_weight, log_p in zip(*(part[ended.filled].tolist() for part in ended), strict=True):
             tokens = [token for token in row if token != NO_TOKEN]
@@ -222,14 +223,13 @@ class Engine:
                 finish_reason="stop" if text.has_stopped or has_ended else "length",
                 final=text.final,
                 weight=float(np.exp(log_weight)),
+                left_out=left_out,
                 logprobs=None if request.params.logprobs is None else scores,
             )
             pool.append(member)
         pool.sort(key=lambda member: -member.weight)
         reply = choose_reply(pool, request.params, request.prompts[index], request.uniforms.for_choosing(index))
-        if isinstance(request.run.method, WithBound):
-            reply = replace(reply, left_out=float(request.run.method.totals[index]))
-            warn_if_large(reply.left_out, request.params, self.backend.top_tokens)
+        warn_if_large(left_out, request.params, self.backend.top_tokens)
         return replace(reply, rows=int(state.rows_run[index]) * (2 if reads == "both" else 1))
 
 

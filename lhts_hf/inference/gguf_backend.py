@@ -12,10 +12,13 @@ from transformers import PreTrainedTokenizerBase
 
 from ..files import Json
 from .backend import Backend
-from .gguf_library import MAX_SEQUENCES, GgufFile
+from .gguf_library import MAX_SEQUENCES, Context, Entry, GgufFile
 from .gguf_predictor import GgufPredictor
 from .gguf_tokenizer import GgufTokenizer
 from .other_tokenizers import check_meanings, framing_tokens
+from .token_scores import TokenScore, token_scores
+
+_SCORED_TOKENS = 128  # in one table of logits
 
 
 def tokenizer_of(path: Path) -> GgufTokenizer:
@@ -65,6 +68,15 @@ class GgufBackend(Backend):
                 f"{replies} prompt(s) with `num_particles={rows_each}` are over llama.cpp's limit of {MAX_SEQUENCES} "
                 "rows at once. Use fewer particles, such as 4 to 32, or fewer prompts at once."
             )
+
+    def score_tokens(self, tokens: list[int], top: int, temperature: float | None = None) -> list[TokenScore]:
+        context = Context(self.file)
+        entries = [Entry(token, position, sequence=0, predicts=True) for position, token in enumerate(tokens[:-1])]
+        scores = []
+        for begin in range(0, len(entries), _SCORED_TOKENS):
+            log_p = context.run(entries[begin : begin + _SCORED_TOKENS]).log_softmax(-1)
+            scores += token_scores(log_p, tokens[begin + 1 : begin + 1 + _SCORED_TOKENS], top)
+        return scores
 
     @cached_property
     def _checksums(self) -> list[str]:

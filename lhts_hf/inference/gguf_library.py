@@ -126,6 +126,10 @@ class GgufFile:
         kinds = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
         return bool(llama_cpp.llama_vocab_get_attr(self._vocabulary, token) & kinds)
 
+    def name_of(self, token: int) -> str:
+        """The token as the file writes it."""
+        return llama_cpp.llama_vocab_get_text(self._vocabulary, token).decode(errors="backslashreplace")
+
     def piece(self, token: int, room: int = 64) -> bytes:
         """The bytes that a token spells."""
         text = ctypes.create_string_buffer(room)

@@ -8,25 +8,29 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from .gguf_library import GgufFile
 
+_SPACE = "\u2581"  # as SentencePiece writes it
+
 
 def _speller(file: GgufFile) -> Tokenizer:
-    """A tokenizer that turns the file's tokens into text. It is a unigram one because two may spell the same bytes."""
-    letters = bytes_to_unicode()
-    special = []
-    vocabulary = []
-    for token in range(file.vocabulary_size):
-        piece = file.piece(token)
-        if piece and file.is_special(token):
-            special.append(piece.decode(errors="replace"))
-            vocabulary.append((special[-1], -1.0))
-        else:
-            vocabulary.append((piece.decode("latin-1").translate(letters), -1.0 - token / file.vocabulary_size))
-    core = Tokenizer(models.Unigram(vocabulary))
-    core.add_special_tokens(special)
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    core.decoder = decoders.ByteLevel()
-    if core.decode(file.tokenize("a")) == " a":  # SentencePiece marks the first word as if a space came before it
-        core.decoder = decoders.Sequence([core.decoder, decoders.Strip(" ", 1, 0)])
+    """A tokenizer that turns the file's tokens into text. It splits text in a valid way, not the model's own."""
+    names = [file.name_of(token) for token in range(file.vocabulary_size)]
+    pieces = [file.piece(token) for token in range(file.vocabulary_size)]
+    special = {token for token, piece in enumerate(pieces) if not piece or file.is_special(token)}
+    if _SPACE in names and "<0x41>" in names:
+        splitter = pre_tokenizers.Metaspace(prepend_scheme="never")
+        steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    else:  # any other kind of vocabulary can be written as GPT-2's is
+        letters = bytes_to_unicode()
+        spelled = [piece.decode("latin-1").translate(letters) for piece in pieces]
+        names = [names[token] if token in special else name for token, name in enumerate(spelled)]
+        splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        steps = [decoders.ByteLevel()]
+    if b"".join(pieces[token] for token in file.tokenize("a")) == b" a":  # it marks the first word as it does others
+        steps.append(decoders.Strip(" ", 1, 0))
+    core = Tokenizer(models.Unigram([(name, -1.0) for name in names], unk_id=0, byte_fallback=True))
+    core.pre_tokenizer = splitter
+    core.add_special_tokens([names[token] for token in sorted(special)])
+    core.decoder = decoders.Sequence(steps)
     return core
 
 
@@ -47,9 +51,6 @@ class GgufTokenizer(PreTrainedTokenizerFast):
         for_tools = file.chat_template("tool_use")
         tokenizer.chat_template = {"default": template, "tool_use": for_tools} if template and for_tools else template
         return tokenizer
-
-    def __len__(self) -> int:
-        return self.file.vocabulary_size
 
     def _encode_plus(self, text: Any, text_pair: Any = None, **options: Any) -> BatchEncoding:  # type: ignore[override]
         if text_pair is not None or options.get("return_offsets_mapping") or options.get("max_length"):

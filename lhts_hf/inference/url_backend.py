@@ -14,6 +14,7 @@ from ..lm.decode_loop import Extension, Prediction, Start
 from .backend import Backend, base_prediction
 from .journal import digest
 from .other_tokenizers import framing_tokens
+from .token_scores import TokenScore
 from .url_client import MAX_PARALLEL, Client
 from .url_server import Server
 
@@ -21,7 +22,11 @@ MAX_ROWS = 4096  # each is a request at every step
 
 
 class UrlPredictor:
-    """Gives -inf for every token that the server does not list."""
+    """Gives -inf for every token that the server does not list.
+
+    It leaves the choice of slots to llama-server, which by default empties idle ones, and does not fill one again
+    from its cache when a request names it.
+    """
 
     def __init__(self, server: Server, vocabulary_size: int) -> None:
         self.server = server
@@ -94,6 +99,23 @@ class UrlBackend(Backend):
             raise ValueError(
                 f"{replies} prompt(s) with `num_particles={rows_each}` are over the limit of {MAX_ROWS:,} rows at once "
                 "for a server. Use fewer particles, such as 4 to 32, or fewer prompts at once."
+            )
+
+    def score(self, prompts: Sequence[list[int]], replies: Sequence[list[int]]) -> list[float]:
+        totals = super().score(prompts, replies)
+        self._check_listed(totals)
+        return totals
+
+    def score_tokens(self, tokens: list[int], top: int, temperature: float | None = None) -> list[TokenScore]:
+        scores = super().score_tokens(tokens, top, temperature)
+        self._check_listed([score.log_prob for score in scores])
+        return scores
+
+    def _check_listed(self, log_probs: list[float]) -> None:
+        if -torch.inf in log_probs:
+            raise ValueError(
+                f"This text has a token that is not among the {self.top_tokens} likeliest, which are all that the "
+                f"server at {self.name} lists, so its log p is unknown. Ask that server itself to score it."
             )
 
     def identity(self) -> Json:

@@ -6,6 +6,7 @@ import warnings
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from ..answers.marking import choose_marker
@@ -16,6 +17,7 @@ from ..evaluation.results import new_results
 from ..files import Json, locked
 from ..inference.engine import check_prompts
 from ..inference.journal import Journal, digest
+from ..inference.left_out import SMALL
 from ..inference.llm import LLM
 from ..inference.replies import Prompt
 from ..inference.torch_backend import TorchBackend
@@ -25,7 +27,7 @@ from . import reproducing
 from .options import QuestionOptions, SamplerOptions
 from .progress import KeptReplies
 from .results import TaskResult
-from .running import Runner
+from .running import Run, Runner
 from .samplers import list_settings
 from .summary import summarise
 from .task import Task
@@ -111,8 +113,9 @@ class Evaluation:
         stop = task.prompter.stop_strings()
         shared = replace(particles, max_new_tokens=options.max_new_tokens, seed=options.seed, stop=stop)
         settings = list_settings(llm, options, shared)
+        rows = min(options.batch_size, llm.backend.max_rows or options.batch_size)
         for size in {setting.branches for setting in settings}:
-            llm.backend.check_room(max(1, min(len(task.questions), options.batch_size // size)), size)
+            llm.backend.check_room(max(1, min(len(task.questions), rows // size)), size)
         prompts = llm.ask(task.prompter, task.questions)
         check_prompts(llm.backend, prompts, shared)
 
@@ -156,8 +159,19 @@ class Evaluation:
         best = params[found["use"] or baseline_of(data)]
         found["commands"] = reproducing.commands(self.llm, self.task, best)
         found["python"] = reproducing.python(self.llm, self.task, best, run.reported[0])
-        found["warnings"] += reproducing.obstacles(self.task, best)
+        found["warnings"] += reproducing.obstacles(self.task, best) + self._left_out(run)
         return TaskResult(best, params, {**data, "verdict": found}, self._run_with_marker)
+
+    def _left_out(self, run: Run) -> list[str]:
+        """A note on the samplers that a server's short list of tokens may have changed."""
+        bounds = {own.label: fmean(outcome.pool[0].left_out for outcome in found) for own, found in run.chosen.items()}
+        shares = ", ".join(f"{bound:.0%} with {label}" for label, bound in bounds.items() if bound > SMALL)
+        if not shares:
+            return []
+        return [
+            f"The server lists only the {self.llm.backend.top_tokens} likeliest tokens of a step, and no other was "
+            f"drawn. On average the others held up to this much of a reply's probability: {shares}."
+        ]
 
     def _with_voting(self, setting: SamplingParams) -> SamplingParams:
         if setting.kind.pick != "vote":

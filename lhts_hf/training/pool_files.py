@@ -1,6 +1,5 @@
 """The stored form of a pool of particles: one JSON object, in a file of its own or in a data set's `pool` column."""
 
-import hashlib
 import json
 import math
 from collections.abc import Mapping
@@ -8,6 +7,8 @@ from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Self
 
+from ..inference.journal import digest
+from ..inference.text import Detokenizer
 from ..lm.load_versions import check_version
 from ..options import check_whole, one_temperature
 
@@ -106,8 +107,12 @@ def pool_in(row: Mapping[str, object]) -> object:
 
 @lru_cache(maxsize=1)
 def vocabulary_digest(tokenizer: "PreTrainedTokenizerBase | None") -> str | None:
-    """A short hash of what each token id means. Added tokens, such as a pad token, are left out."""
+    """A short hash of the tokens that spell plain words and numbers, with their ids.
+
+    A model's GGUF file writes its other tokens in another way, and may pad them, and its pools must suit the model.
+    """
     if tokenizer is None:
         return None
-    tokens = tokenizer.convert_ids_to_tokens(list(range(tokenizer.vocab_size)))
-    return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:16]
+    spell = Detokenizer(tokenizer).decode
+    texts = ((token, spell([token]).strip()) for token in range(tokenizer.vocab_size))
+    return digest([(token, text) for token, text in texts if text.isascii() and text.isalnum()])[:16]

@@ -180,6 +180,7 @@ def server(options: argparse.Namespace) -> None:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     command = [options.program, "--model", options.files[0], "--host", "127.0.0.1", "--port", port, "--threads", "1"]
+    command += ["--cache-ram", "0"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             connect = tenacity.Retrying(stop=tenacity.stop_after_attempt(10), reraise=True)
@@ -218,8 +219,8 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("files", nargs="+")
     parser.add_argument("--program", default="llama-server")
-    parser.add_argument("--batches", type=int, default=4)
-    parser.add_argument("--lone", type=int, default=4, help="How many questions are asked one at a time.")
+    parser.add_argument("--batches", type=int, default=3)
+    parser.add_argument("--lone", type=int, default=3, help="How many questions are asked one at a time.")
     options = parser.parse_args()
     torch.set_num_threads(1)
     parts[options.part](options)

@@ -3,6 +3,7 @@
 import copy
 import random
 
+import llguidance.hf
 import pytest
 import tiny
 import tiny_gguf
@@ -61,6 +62,7 @@ def alone(file, tokens):
     "settings",
     [{"sampler": name} for name in UNTRAINED]
     + [{"sampler": "particles", "length_policy": policy} for policy in ("neutral", "exact")]
+    + [{"sampler": "search", "json_schema": {"enum": ["é", "the"]}}]
     + [{"sampler": "myopic", "temperature": 0.7, "top_k": 5, "stop": ["e", "a"]}],
     ids=str,
 )
@@ -77,6 +79,10 @@ def test_scores_and_the_neutral_cost_are_torchs(llm, in_torch):
     prompts = [[1, 5, 6], [1, 7], [1, 5, 6], [1]]
     replies = [[8, 9, 10], [11], [8, 12], [40, 41, 42, 43]]
     assert llm.backend.score(prompts, replies) == pytest.approx(in_torch.backend.score(prompts, replies), abs=1e-3)
+    tokens = [1, *range(10, 150)]
+    for ours, torchs in zip(*(own.backend.score_tokens(tokens, 2) for own in (llm, in_torch)), strict=True):
+        assert (ours.token, ours.top[0][0]) == (torchs.token, torchs.top[0][0])
+        assert ours.log_prob == pytest.approx(torchs.log_prob, abs=1e-3)
     expected = in_torch.backend.neutral_cost(prompts, 0.6)
     assert llm.backend.neutral_cost(prompts, 0.6) == pytest.approx(expected, abs=1e-3)
 
@@ -164,7 +170,10 @@ def test_sentencepiece_text_comes_back_whole(tmp_path):
     assert ids[0] == tokenizer.bos_token_id == 1
     assert tokenizer.decode(ids, skip_special_tokens=True) == "the hat 你"
     as_byte = 3 + ord("a")
-    assert tokenizer.decode([as_byte, *ids[1:2], len(tokenizer) - 1]) == "a the"
+    assert tokenizer.decode([as_byte, *ids[1:2], len(tokenizer) - 1], skip_special_tokens=True) == "a the"
+    spelled = llguidance.hf.from_tokenizer(tokenizer)  # as a grammar reads it
+    assert spelled.vocab_size == len(tokenizer)
+    assert spelled.decode_bytes([as_byte, *ids[1:]]) == "a the hat 你".encode()
 
 
 def test_another_tokenizer_must_be_the_files(path, llm):

@@ -94,6 +94,17 @@ def test_a_large_bound_is_reported_with_a_warning(serve, model):
     assert llm.generate("a", SamplingParams(max_new_tokens=2, top_k=5))[0].left_out == 0
 
 
+def test_a_text_with_an_unlisted_token_is_not_given_a_score(serve, in_torch):
+    backend = connect(serve(max_logprobs=5)).backend
+    [reply] = in_torch.generate("a", GREEDY)
+    prompt = in_torch.tokenize({"prompt": "a"}).tokens
+    assert backend.score([prompt], [reply.tokens]) == pytest.approx([reply.log_p], abs=1e-4)
+    with pytest.raises(ValueError, match="not among the 5 likeliest"):
+        backend.score([prompt], [list(range(5, 15))])
+    with pytest.raises(ValueError, match="not among the 5 likeliest"):
+        backend.score_tokens(list(range(5, 15)), 0)
+
+
 def test_distinct_rows_are_asked_for_once_and_at_the_same_time(serve):
     server = serve()
     llm = connect(server)
