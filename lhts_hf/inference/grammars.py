@@ -21,6 +21,7 @@ from .text import REASONING_CLOSES, REASONING_OPENS, Detokenizer
 from .token_scores import Prefix, prefixes_of
 
 MAX_GRAMMAR_CHARACTERS = 50_000
+MAX_SCHEMA_DEPTH = 500  # llguidance recurses, and at about 2,000 levels it overflows the stack and ends the process
 _KEPT_GRAMMARS = 16
 _JSON_SPACE = r"[ \n\t]{1,32}"  # bounded, or a model that has nothing to say could write white space for ever
 SPACE = r"/[ \n]{1,2}/?"  # around a value. Some tokenizers begin every reply with a space.
@@ -28,8 +29,23 @@ SPACE = r"/[ \n]{1,2}/?"  # around a value. Some tokenizers begin every reply wi
 _HEADING = '%llguidance {"no_forcing": true}\nANY_TEXT: /(?s:.*)/'
 
 
+def _depth(schema: Mapping[str, Any]) -> int:
+    """A bound on how deep a schema goes. A walk down it follows each distinct reference at most once."""
+    depths: dict[str | None, int] = {}  # the deepest place of each reference, and of anything else
+    pending: list[tuple[Any, int]] = [(schema, 1)]
+    while pending:
+        part, depth = pending.pop()
+        reference = str(part["$ref"]) if isinstance(part, Mapping) and "$ref" in part else None
+        depths[reference] = max(depth, depths.get(reference, 0))
+        inner = part.values() if isinstance(part, Mapping) else part
+        pending += [(item, depth + 1) for item in inner if isinstance(item, Mapping | list)]
+    return sum(depths.values())
+
+
 def json_rule(name: str, schema: Mapping[str, Any], is_strict: bool = True) -> str:
     """A rule for the JSON that fits `schema`. Unless it `is_strict`, keywords that llguidance lacks are ignored."""
+    if _depth(schema) > MAX_SCHEMA_DEPTH:
+        raise ValueError(f"With its references, the JSON schema may nest over {MAX_SCHEMA_DEPTH} levels. Use fewer.")
     options = {"whitespace_pattern": _JSON_SPACE, "lenient": not is_strict}
     return f"{name}: %json {json.dumps({**schema, 'x-guidance': options}, ensure_ascii=False)}"
 

@@ -1,4 +1,8 @@
-"""The routes of OpenAI's API, and of the few of vLLM's that evaluation tools use."""
+"""The routes of OpenAI's API, and of the few of vLLM's that evaluation tools use.
+
+`transformers serve` cannot take their place: it looks a model's class up inside transformers, so it cannot load a
+checkpoint, and it seeds torch's global generator, which all requests share.
+"""
 
 import asyncio
 import json

@@ -134,6 +134,7 @@ def test_a_schema_gets_past_the_tokens_that_a_server_lists(sampler, monkeypatch)
         ({"type": "string", "pattern": "("}, "regex parse error"),
         ({"$ref": "other.json"}, "cannot be used"),
         ({"$ref": "#"}, "no token to draw"),
+        ({"$defs": {str(i): {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(200)}}, "over 500 levels"),
         ({"type": "string", "minLength": 3, "maxLength": 1}, "Unsatisfiable"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
     ],
