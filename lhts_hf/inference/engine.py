@@ -140,6 +140,7 @@ class Engine:
             streams=streams,
         )
         batch = pad_left(tokens, backend.start_token_id).at(torch.full((len(prompts),), temperature))
+        padding = _spare_columns(batch.input_ids.shape[1], params, backend)
         method = params.method(rules)
         keeper = None
         if has_penalties(params):
@@ -148,7 +149,7 @@ class Engine:
             method = keeper = ScoreKeeper(method, params.logprobs or 0)
         if backend.top_tokens and (mask or params.logit_bias):
             method = WithEvenTail(method)
-        run = self.loop.add(with_bound(method, params, backend.top_tokens), batch, params.kind.reads)
+        run = self.loop.add(with_bound(method, params, backend.top_tokens), batch, params.kind.reads, padding)
         opened = [_Stream(text.fork()) for text in beginnings] if streams else None
         self._requests[run] = Request(prompts, params, beginnings, uniforms, run, opened, keeper)
         return self._requests[run]
@@ -231,6 +232,12 @@ class Engine:
         reply = choose_reply(pool, request.params, request.prompts[index], request.uniforms.for_choosing(index))
         warn_if_large(left_out, request.params, self.backend.top_tokens)
         return replace(reply, rows=int(state.rows_run[index]) * (2 if reads == "both" else 1))
+
+
+def _spare_columns(width: int, params: SamplingParams, backend: Backend) -> int:
+    """How far to pad prompts so that they can share a batch: not so far that it costs much, or passes the context."""
+    cheap = 32 + width // 4
+    return min(cheap, backend.context_length - width - params.max_new_tokens) if backend.context_length else cheap
 
 
 def check_prompts(backend: Backend, prompts: Sequence[Prompt], params: SamplingParams) -> None:

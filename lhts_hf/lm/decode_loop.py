@@ -38,6 +38,7 @@ class Start(NamedTuple):
     prompts: Prompts  # on the CPU
     reads: Reads
     branches: int  # the most rows that each can grow into
+    padding: int = 0  # how many more columns they may be padded by, to share a batch with other starts
 
 
 class Predictor(Protocol):
@@ -90,10 +91,10 @@ class DecodingLoop:
     def is_busy(self) -> bool:
         return bool(self._waiting or self._running)
 
-    def add(self, method: Method[State], prompts: Prompts, reads: Reads = "base") -> Run[State]:
+    def add(self, method: Method[State], prompts: Prompts, reads: Reads = "base", padding: int = 0) -> Run[State]:
         """Have `method` start on `prompts` at the next step."""
         prompts = Prompts(*(part.cpu() for part in prompts))
-        run = Run(method, method.init(prompts), Start(prompts, reads, method.branches))
+        run = Run(method, method.init(prompts), Start(prompts, reads, method.branches, padding))
         self._waiting.append(run)
         return run
 

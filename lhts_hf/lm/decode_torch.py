@@ -32,6 +32,7 @@ class _Lane:
     parents: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))  # for the coming pass
     tokens: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
     joining: list[Prompts] = field(default_factory=list)
+    widths: range = range(0)  # before a batch's first pass: those that all its prompts may be padded to
 
     def follow(self, extension: Extension, rows: int) -> None:
         """Keep the sequences of the rows that go on, which are the first of `rows` in all."""
@@ -57,7 +58,8 @@ class _Lane:
             return self.decoder.advance(policy, self.parents, self.tokens, prompts)
         if self.decoder is None:
             kind = BatchDecoder if traits_of(policy.network).pads else UnpaddedDecoder
-            self.decoder = kind(policy, Prompts(*map(torch.cat, zip(*self.joining, strict=True))))
+            parts = [part.padded_to(self.widths.start) for part in self.joining]
+            self.decoder = kind(policy, Prompts(*map(torch.cat, zip(*parts, strict=True))))
         else:
             self.decoder.advance(self.parents, self.tokens)
         return self.decoder.hidden
@@ -69,6 +71,10 @@ class _Lane:
             return each, each
         ends, which = torch.tensor([path.slots[-1] for path in self.decoder.paths]).unique(return_inverse=True)
         return (each, each) if len(ends) == len(each) else (torch.empty_like(ends).scatter_(0, which, each), which)
+
+
+def _common(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
 
 
 def _suits_a_tree(policy: Policy, start: Start) -> bool:
@@ -137,16 +143,18 @@ class TorchPredictor:
             "trained": [(self.q, start.prompts)],
         }
         sequences["both"] = sequences["base"] + sequences["trained"]
-        batches: list[_Lane] = []
+        width = base.input_ids.shape[1]
+        widths = range(width, width + start.padding + 1)
         for table, (policy, prompts) in enumerate(sequences[start.reads]):
             trees = [lane for lane in self._lanes if isinstance(lane.decoder, TreeDecoder) and lane.policy is policy]
             wants_tree = bool(trees) or _suits_a_tree(policy, start)
+            batches = [lane for lane in self._lanes if lane.decoder is None and _common(lane.widths, widths)]
             lane = next((lane for lane in (trees if wants_tree else batches) if lane.policy is policy), None)
             if lane is None:
                 decoder = TreeDecoder(self.spare_tokens) if wants_tree else None
-                lane = _Lane(policy, torch.full((2, len(self._temperatures)), _NONE), decoder)
+                lane = _Lane(policy, torch.full((2, len(self._temperatures)), _NONE), decoder, widths=widths)
                 self._lanes.append(lane)
-                batches.append(lane)
+            lane.widths = _common(lane.widths, widths)
             lane.join(prompts, table, first_row)
 
     def _quickest(self, lane: _Lane, may_merge: bool) -> Policy:

@@ -41,6 +41,10 @@ class Prompts(NamedTuple):
     def take(self, rows: Tensor) -> "Prompts":
         return Prompts(self.input_ids[rows], self.attention_mask[rows], self.temperatures[rows])
 
+    def padded_to(self, width: int) -> "Prompts":
+        before = (width - self.input_ids.shape[1], 0)
+        return Prompts(pad(self.input_ids, before), pad(self.attention_mask, before), self.temperatures)
+
     def unpadded(self) -> list[tuple[list[int], float]]:
         """Each row's tokens and temperature."""
         rows = zip(*(part.tolist() for part in self), strict=True)

@@ -103,6 +103,22 @@ def test_a_reply_that_could_never_fit_is_refused(family, tokens):
         asyncio.run(submit())
 
 
+@pytest.mark.parametrize(("family", "passes"), [("llama", [3]), ("gemma2", [2, 1])])
+def test_requests_that_start_together_share_a_pass_unless_padding_would_not_fit(family, passes):
+    llm = LLM(tiny.base(family), tokenizer=tiny.tokenizer())
+    asked = [("ab", 4), ("abcdef", 4), ("a", 47)]
+    params = [SamplingParams(max_new_tokens=length, ignore_eos=True, seed=0) for _, length in asked]
+    engine = llm.engine()
+    for (text, _), own in zip(asked, params, strict=True):
+        engine.add([llm.tokenize({"prompt": text})], own)
+    engine.step()
+    with tokens_run(llm) as counts:
+        engine.step()
+    assert counts == passes
+    replies = [update.reply for _ in range(50) for update in engine.step()]
+    assert [reply.tokens for reply in replies] == [r.tokens for r in llm.generate([text for text, _ in asked], params)]
+
+
 def test_a_chat_runs_only_its_new_turn(server):
     messages = [{"role": "system", "content": "be brief " * 5}, {"role": "user", "content": "hello"}]
     first = server.chat(messages, temperature=0, max_tokens=1)
