@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING
 from ..evaluation.intervals import Estimate
 from ..extras import import_extra
 from ..hub.card import show
-from ..hub.saving_tokenizers import save_tokenizer
-from ..lm.load_base import bars_if_slow
+from ..hub.stock_files import save_stock_model, save_tokenizer
 from ..lm.model_network import Network
 from . import commands, ollama
 from .commands import GGUF_ADAPTER, GGUF_BASE, GGUF_MERGED, MODELFILE, Base
@@ -116,8 +115,7 @@ class AdapterWriter:
         config = self.source.model.config
         if config.base_model_name_or_path:
             return Base(config.base_model_name_or_path, config.base_model_revision)
-        with bars_if_slow():
-            self.stock.save_pretrained(self.scratch / COPIED_BASE_FOLDER)
+        save_stock_model(self.stock, self.scratch / COPIED_BASE_FOLDER)
         if self.source.tokenizer is not None:
             save_tokenizer(self.source.tokenizer, self.scratch / COPIED_BASE_FOLDER)
         self.notes.append(f"The base model has no name to load it by, so it is copied into {COPIED_BASE_FOLDER}/.")

@@ -1,7 +1,6 @@
 """The targets `transformers` and `llama.cpp`: a whole stock model, fixed at one temperature."""
 
 import copy
-import json
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,8 +11,8 @@ from torch import Tensor
 from ..hub.card import show
 from ..hub.export_limits import WIDENABLE
 from ..hub.prefix_token import with_prefix_token
-from ..hub.saving_tokenizers import save_tokenizer
-from ..lm.load_base import bars_if_slow, load_causal_lm
+from ..hub.stock_files import save_stock_model, save_tokenizer
+from ..lm.load_base import load_causal_lm
 from ..lm.load_start_token import sample_chat
 from ..lm.model_network import Network
 from ..lm.model_probes import examine
@@ -34,28 +33,11 @@ def _in_float32(model: LHTSForCausalLM) -> LHTSForCausalLM:
     return torch.nn.Module.to(copy.deepcopy(model), "cpu", torch.float32)
 
 
-def _add_old_rope_keys(path: Path) -> None:
-    """Repeat a config's RoPE settings under the keys of transformers 4, which would silently take its defaults."""
-    config = json.loads(path.read_bytes())
-    rope = dict(config.get("rope_parameters") or {})
-    if "rope_theta" not in rope:
-        return
-    is_neox = config["model_type"] == "gpt_neox"
-    config["rotary_emb_base" if is_neox else "rope_theta"] = rope.pop("rope_theta")
-    if "partial_rotary_factor" in rope:
-        config["rotary_pct" if is_neox else "partial_rotary_factor"] = rope.pop("partial_rotary_factor")
-    if rope.get("rope_type", "default") != "default":
-        config["rope_scaling"] = rope
-    path.write_text(json.dumps(config, indent=2), encoding="utf-8")
-
-
 def _write_model(folder: Path, source: Source, first: int | None, options: ExportOptions) -> Network:
     """Returns the model as it loads from the folder."""
     stock = fold(_in_float32(source.model), source.temperature, first, quantizable=options.target == "llama.cpp")
-    with bars_if_slow():
-        stock.to(getattr(torch, options.dtype or "float32")).save_pretrained(folder)
+    save_stock_model(stock.to(getattr(torch, options.dtype or "float32")), folder)
     del stock
-    _add_old_rope_keys(folder / "config.json")
     loaded = load_causal_lm(str(folder))[0]
     examine(loaded)
     return loaded

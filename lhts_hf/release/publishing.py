@@ -11,7 +11,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..extras import import_extra
 from ..hub.card import CARD_NAME, hub_id, is_own_writing
-from ..hub.saving_tokenizers import save_tokenizer
+from ..hub.stock_files import save_stock_model, save_tokenizer
 from ..hub.tokenizers_by_name import own_tokenizer
 from ..lm.load_base import damaged, explaining_damage, find_tokenizer, load_causal_lm
 from ..lm.model_network import Network
@@ -50,8 +50,7 @@ def _write_model(folder: Path, release: Path) -> bool:
         if tokenizer is not None:
             tokenizer.save_pretrained(release)
     else:
-        model.save_pretrained(release)
-        shutil.copyfile(folder / "config.json", release / "config.json")
+        save_stock_model(model, release)
         for name in tokenizer.save_pretrained(release) if tokenizer else ():
             # The folder's own files have the keys for llama.cpp and older transformers, which saving would drop.
             if (original := folder / Path(name).relative_to(release)).is_file():

@@ -1,11 +1,13 @@
 """Run a chat model's adapter in llama-server and Ollama, and measure its gain against the same quantized base.
 
     python scripts/studies/check_llama_cpp.py model_cards/lhts-smollm2-135m-instruct --temperature 0.5 \
-        --questions HELD_OUT --programs FOLDER --bases base-Q8_0.gguf base-Q4_K_M.gguf --work outputs/engines
+        --questions HELD_OUT --bases base-Q8_0.gguf base-Q4_K_M.gguf --work outputs/engines
 
-`--programs` holds llama-server and ollama, which run the export's own commands on 127.0.0.1. Each samples a reply to
-each question, and llama-server also samples the base model at a myopic temperature. llama.cpp then scores every reply
-under the quantized base, as p, and under the adapter on it, as q. A run that is stopped continues where it was.
+Both programs run on 127.0.0.1, as the export tells its user to run them. Each samples a reply to each question, and
+llama-server also samples the base model at a myopic temperature. llama.cpp then scores every reply under the quantized
+base, as p, and under the adapter on it, as q. A run that is stopped continues where it was.
+
+From conda-forge, install the two into separate environments. In one, Ollama loads llama.cpp's ggml and crashes.
 """
 
 import argparse
@@ -20,6 +22,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import cast
+from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 import numpy as np
@@ -107,11 +110,11 @@ class Check:
 
     def sample_in_llama_server(self) -> None:
         source = Source(cast(TorchBackend, self.llm.backend).model, self.llm.tokenizer, self.options.temperature)
-        program, *flags = shlex.split(for_gguf_adapter(self.files, source, self.base).code)
+        _, *flags = shlex.split(for_gguf_adapter(self.files, source, self.base).code)
         port = free_port()
         own = f"--host 127.0.0.1 --port {port} --threads 1 --parallel 1 --ctx-size 1024 --cache-ram 0".split()
         myopic = {"lora": [{"id": 0, "scale": 0}], "temperature": self.options.myopic_temperature}
-        command = [str(self.options.programs / program), *flags, *own]
+        command = [self.options.llama_server, *flags, *own]
         with serving(command, port, "health", self.folder / "llama-server.log") as post:
             for sampler, settings in (("llama-server", {}), ("myopic", myopic)):
                 for row in self._missing(sampler):
@@ -119,14 +122,18 @@ class Check:
                     if post("tokenize", {"content": text, "add_special": True})["tokens"] != self.prompts[row]:
                         sys.exit(f"llama-server reads question {row + 1} as other tokens than we do.")
                     body = {"prompt": text, "n_predict": self.options.max_new_tokens, "seed": row, **settings}
-                    reply = post("completion", {**body, "return_tokens": True})
-                    self.store.keep(f"{sampler} {row}", {"tokens": reply["tokens"]})
+                    try:
+                        tokens = post("completion", {**body, "return_tokens": True})["tokens"]
+                    except HTTPError as error:  # as for a reply that is cut off inside a character
+                        print(f"Question {row + 1} is left out: {error.read().decode(errors='replace')}")
+                        tokens = []
+                    self.store.keep(f"{sampler} {row}", {"tokens": tokens})
 
     def sample_in_ollama(self) -> None:
         """Ollama gives no token ids, so they are found by their bytes."""
         file = GgufFile(self.base, vocabulary_only=True)
         ids = {file.piece(token): token for token in range(file.vocabulary_size)}
-        program = str(self.options.programs / "ollama")
+        program = self.options.ollama
         port = free_port()
         environment = {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "HOME": str(self.folder)}
         environment["OLLAMA_MODELS"] = str(self.folder / "models")
@@ -177,8 +184,9 @@ class Check:
         def elbo(found: Json) -> float:
             return found["log_p"] / temperature + found["entropy"] - cost * len(found["tokens"])
 
+        scored = {name for name, found in self.store.items() if "log_p" in found}
         for sampler in ("myopic", "llama-server", "Ollama"):
-            rows = [row for row in range(len(self.prompts)) if "log_p" in self.store.get(f"{sampler} {row}", {})]
+            rows = [row for row in range(len(self.prompts)) if {f"{sampler} {row}", f"myopic {row}"} <= scored]
             replies = [self.store[f"{sampler} {row}"] for row in rows]
             gains = np.array([elbo(self.store[f"{sampler} {row}"]) - elbo(self.store[f"myopic {row}"]) for row in rows])
             lengths = np.array([len(reply["tokens"]) for reply in replies])
@@ -194,7 +202,8 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--temperature", type=float, required=True)
     parser.add_argument("--questions", required=True, help="Any source of questions that the model was not trained on.")
-    parser.add_argument("--programs", type=Path, required=True)
+    parser.add_argument("--llama_server", default="llama-server", help="The program.")
+    parser.add_argument("--ollama", default="ollama", help="The program.")
     parser.add_argument("--bases", type=Path, nargs="+", required=True)
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--myopic_temperature", type=float, default=0.45, help="The one that `lhts evaluate` chose.")

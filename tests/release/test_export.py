@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer, GPT
 from lhts_hf import LHTSForCausalLM, export_model
 from lhts_hf.cli.main import main
 from lhts_hf.hub.prefix_token import with_prefix_token
-from lhts_hf.hub.saving_tokenizers import save_tokenizer
+from lhts_hf.hub.stock_files import save_tokenizer
 from lhts_hf.release.folding import fold
 from lhts_hf.release.publishing import prepare_release
 

@@ -1,13 +1,36 @@
-"""Saving an export's tokenizer so that other programs, and older versions of transformers, read it alike."""
+"""Saving a stock model and its tokenizer so that transformers 4, which llama.cpp's converter pins, reads them too."""
 
 import json
 from pathlib import Path
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from ..lm.load_base import bars_if_slow
 from ..lm.load_start_token import sample_chat
+from ..lm.model_network import Network
 
 _SAMPLE = " It's 12.5 km,\n\n  café 東京"
+
+
+def _add_old_rope_keys(path: Path) -> None:
+    """Repeat a config's RoPE settings under the keys of transformers 4, which would silently take its defaults."""
+    config = json.loads(path.read_bytes())
+    rope = dict(config.get("rope_parameters") or {})
+    if "rope_theta" not in rope:
+        return
+    is_neox = config["model_type"] == "gpt_neox"
+    config["rotary_emb_base" if is_neox else "rope_theta"] = rope.pop("rope_theta")
+    if "partial_rotary_factor" in rope:
+        config["rotary_pct" if is_neox else "partial_rotary_factor"] = rope.pop("partial_rotary_factor")
+    if rope.get("rope_type", "default") != "default":
+        config["rope_scaling"] = rope
+    path.write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+def save_stock_model(network: Network, folder: Path) -> None:
+    with bars_if_slow():
+        network.save_pretrained(folder)
+    _add_old_rope_keys(folder / "config.json")
 
 
 def _behaviour(tokenizer: PreTrainedTokenizerBase) -> list[object]:
@@ -22,7 +45,7 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path, **settings:
     tokenizer.save_pretrained(folder)
     path = folder / "tokenizer_config.json"
     config = json.loads(path.read_bytes()) | settings
-    # transformers 4, which llama.cpp's converter has pinned, knows these two by other names.
+    # transformers 4 knows these two by other names.
     if config.get("tokenizer_class") == "TokenizersBackend":
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(config.get("extra_special_tokens"), list):
