@@ -24,7 +24,7 @@ _SAFE = "Your files are unchanged, and it is safe to try again."
 
 
 def _is_lost_connection(error: Exception) -> bool:
-    """By name, since huggingface_hub has changed its HTTP library before and passes that library's errors on."""
+    """Whether the network failed. Classes go by name, since huggingface_hub has changed its HTTP library before."""
     names = {kind.__name__ for kind in type(error).__mro__}
     return bool(names & {"TransportError", "ConnectionError", "TimeoutError", "LocalEntryNotFoundError"})
 
@@ -38,6 +38,7 @@ def require_token(repo_id: str, token: Token) -> None:
 
 @contextmanager
 def explaining_hub_errors(repo_id: str, token: Token) -> Iterator[None]:
+    """Turn a missing token, a refusal or a lost connection into one error with the remedy."""
     require_token(repo_id, token)
     try:
         yield
@@ -55,7 +56,10 @@ def explaining_hub_errors(repo_id: str, token: Token) -> Iterator[None]:
 
 
 def create_repository(api: HfApi, repo_id: str, private: bool | None) -> str:
-    """The repository's full id. The Hub ignores `private` for one that exists, which would publish the files."""
+    """Create the repository if it is new, and return its full id.
+
+    The Hub ignores `private` for one that exists, so a public one is then refused.
+    """
     repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
     if private and api.model_info(repo_id).private is False:
         raise PermissionError(
@@ -65,7 +69,7 @@ def create_repository(api: HfApi, repo_id: str, private: bool | None) -> str:
 
 
 def _has_own_card(api: HfApi, repo_id: str, revision: str | None) -> bool:
-    """Whether someone wrote the repository's card. One made on the website has only metadata."""
+    """Whether the repository has a card that a person wrote. A new one, with only metadata, does not count."""
     try:
         path = Path(api.hf_hub_download(repo_id, CARD_NAME, revision=revision))
     except (EntryNotFoundError, RevisionNotFoundError) as error:

@@ -44,7 +44,9 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path, **settings:
     """
     tokenizer.save_pretrained(folder)
     path = folder / "tokenizer_config.json"
-    config = json.loads(path.read_bytes()) | settings
+    # transformers 5 neither writes this key nor acts on it, but a GGUF file gets it, and Ollama may assume true.
+    adds_bos = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+    config = json.loads(path.read_bytes()) | {"add_bos_token": adds_bos} | settings
     # transformers 4 knows these two by other names.
     if config.get("tokenizer_class") == "TokenizersBackend":
         config["tokenizer_class"] = "PreTrainedTokenizerFast"

@@ -1,4 +1,4 @@
-"""Finding a model's own tokenizer, and telling it from another."""
+"""Finding a model's own tokenizer, and checking that a given one matches it."""
 
 from typing import cast
 

@@ -35,7 +35,7 @@ class Base(NamedTuple):
 
 
 def _shell(*commands: list[object]) -> str:
-    """Paths are written so that no program takes one for a flag."""
+    """Commands as quoted lines for a shell. No path is left to look like a flag."""
 
     def word(value: object) -> str:
         return f"./{value}" if isinstance(value, Path) and str(value).startswith("-") else str(value)
@@ -136,7 +136,7 @@ def _start_flags(source: Source) -> list[str]:
 
 
 def for_gguf_adapter(folder: Path, source: Source, base: Base | Path) -> Usage:
-    """`base` is the base model's GGUF file, or else where to make one from."""
+    """The commands for llama-server. `base` is the base model's GGUF file, or else the model to make one from."""
     steps = [] if isinstance(base, Path) else _making_base(folder, base)
     model = base if isinstance(base, Path) else folder / GGUF_BASE
     flags = [*sampling_flags(source.sampling_temperature), *_start_flags(source)]

@@ -77,7 +77,10 @@ def _load(model: ModelOrName, options: ExportOptions) -> LHTSForCausalLM:
     if not isinstance(model, str | os.PathLike):
         model = getattr(model, "_orig_mod", model)  # undo torch.compile
         if not isinstance(model, LHTSForCausalLM):
-            raise ValueError(f"Only an LHTSForCausalLM can be exported, not {type(model).__name__}. Train one first.")
+            raise ValueError(
+                f"Only an LHTS model of this package can be exported, not this {type(model).__name__}. Give a "
+                "checkpoint's name, or load it with `lhts_hf.LHTSForCausalLM.from_pretrained`."
+            )
         return model
     if not is_checkpoint(model):
         raise ValueError(f"{model} is not an LHTS checkpoint, so there is nothing to export. `lhts train` makes one.")

@@ -34,7 +34,7 @@ def _in_float32(model: LHTSForCausalLM) -> LHTSForCausalLM:
 
 
 def _write_model(folder: Path, source: Source, first: int | None, options: ExportOptions) -> Network:
-    """Returns the model as it loads from the folder."""
+    """Fold and save the model, and return it as it loads from the folder."""
     stock = fold(_in_float32(source.model), source.temperature, first, quantizable=options.target == "llama.cpp")
     save_stock_model(stock.to(getattr(torch, options.dtype or "float32")), folder)
     del stock

@@ -57,7 +57,10 @@ def _output_map(policy: Policy, temperature: float) -> tuple[Tensor, Tensor]:
 
 
 def _quantizable_size(width: int, heads: int) -> int:
-    """The next width that the heads divide, and at which the new coordinate has a quantization block to itself."""
+    """The width of a widened model for llama.cpp: the heads divide it, and the new coordinate begins a new block.
+
+    Quantizing rounds weights in blocks, and the new coordinate's large values would spoil their neighbours.
+    """
     block = 256 if width % 256 == 0 and math.lcm(heads, 256) <= width / 2 else 32
     step = math.lcm(heads, block)
     wider = (width // step + 1) * step
@@ -65,7 +68,7 @@ def _quantizable_size(width: int, heads: int) -> int:
 
 
 def _wider_size(width: int, heads: int) -> int:
-    """The next width that the heads divide. It is a multiple of 32 or 8 too, if that adds no more than an eighth."""
+    """The width of a widened model: the next multiple of the heads, and of 32 or 8 if that adds at most an eighth."""
     sizes = [(width // step + 1) * step for step in (math.lcm(heads, factor) for factor in (32, 8, 1))]
     return next((size for size in sizes if size <= 1.125 * width), sizes[-1])
 

@@ -32,7 +32,7 @@ class Layout(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """A tensor of the GGUF file, as rows of one layer of the stock model."""
+    """Which layer of the stock model, and which of its rows, a tensor of the GGUF file holds."""
 
     layer: str
     rows: Tensor

@@ -1,4 +1,8 @@
-"""The lookahead term as LoRA: carried by the output layer, or fitted by the last layer before it."""
+"""The lookahead term as LoRA.
+
+It is an update of the output layer. llama.cpp cannot adapt that layer where its weights are the embeddings, so there
+the last layer before it is fitted to the term instead.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from tqdm import tqdm
+
 from ..hub.card import show
 from .commands import Usage
 from .measuring import MEASURED_REPLIES, Distances
 
 
 class Written(NamedTuple):
-    """What a target's writer has to say of its files."""
+    """The measurements and the instructions that a target's writer returns."""
 
     usage: Callable[[Path], Usage]  # from the folder's path
     distances: Distances
@@ -58,4 +60,5 @@ class Export:
     notes: Sequence[str] = ()
 
     def __str__(self) -> str:
-        return "\n".join([f"Exported to {self.folder} ({self.size / 1e6:,.1f} MB).", *self.notes, "", self.commands])
+        heading = f"Exported to {self.folder} ({tqdm.format_sizeof(self.size, 'B')})."
+        return "\n".join([heading, *self.notes, "", self.commands])

@@ -106,6 +106,7 @@ def test_the_command_ends_with_python_that_runs_the_adapter(tmp_path, base_folde
     exec(code, {})
     assert capsys.readouterr().out.startswith("<end>the best way to")  # the start token, which the tokenizer omits
     assert json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"] == base_folder
+    assert json.loads((folder / "tokenizer_config.json").read_bytes())["add_bos_token"] is False
     assert ModelCard.load(folder / "README.md").data.library_name == "peft"
     assert str(tmp_path) not in (folder / "README.md").read_text(encoding="utf-8")
     with pytest.raises(SystemExit):
@@ -138,7 +139,7 @@ def test_an_adapter_on_a_base_from_the_hub_can_be_published(tmp_path, base_folde
         ({"target": "ollama", "base_gguf": "smollm2:135m"}, "ollama show"),
         ({"target": "ollama"}, "no tokenizer"),
         ({"prompts": ["a", "b" * 60], "tokenizer": tiny.tokenizer()}, "Row 2 has 61 tokens"),
-        ({"model": tiny.base()}, "Only an LHTSForCausalLM"),
+        ({"model": tiny.base()}, "Only an LHTS model"),
         ({"model": LHTSForCausalLM.from_base(tiny.base())}, "untrained"),
         ({"model": tiny.learned(kind="full")}, "All weights"),
     ],
