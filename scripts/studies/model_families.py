@@ -1,6 +1,7 @@
-"""Try every causal LM family of transformers as a tiny random model, and write the table in docs/models.md.
+"""Try causal LM families of transformers as tiny random models, and write the table in docs/models.md.
 
-python scripts/studies/model_families.py              # resumes from --progress
+python scripts/studies/model_families.py              # the families in COMMON. It resumes from --progress.
+python scripts/studies/model_families.py --all        # every family, at a few seconds each
 python scripts/studies/model_families.py llama mamba  # prints these, and writes nothing
 """
 
@@ -34,6 +35,13 @@ PAGE = Path(__file__).resolve().parents[2] / "docs/models.md"
 MARKER = "<!-- scripts/studies/model_families.py writes the rest of this page. -->"
 LARGEST = 3_000_000  # parameters
 CHECKS = ("forward", "generate", "particles", "training", "saving")
+# The families of widely used releases, and some that show each way of falling short.
+COMMON = """
+    llama qwen2 qwen3 qwen3_moe qwen3_5_text qwen3_next gemma gemma2 gemma3_text gemma3n_text gemma4_text mistral
+    phi phi3 smollm3 granite granitemoehybrid gpt2 gpt_neo gpt_neox gptj gpt_oss opt bloom mpt falcon falcon_h1 olmo2
+    olmo3 olmoe deepseek_v3 glm4 cohere2 llama4_text lfm2 nemotron_h starcoder2 stablelm mamba mamba2 jamba minimax
+    mixtral recurrent_gemma rwkv bart bert mllama roberta xlnet
+"""
 START = 1
 OPENING = [START, *range(10, 28)]  # long enough to be encoded once
 PROMPTS = [[*OPENING, 5], [*OPENING, 6, 7, 8, 9, 30, 31]]
@@ -226,26 +234,25 @@ def try_family(family: str) -> dict[str, str]:
         if not trials:
             return dict.fromkeys(CHECKS, wrapping)
         traits = traits_of(trials[0].model.language_model)
-        lacking = [word for word, works in (("no padding", traits.pads), ("no cache", traits.caches)) if not works]
+        lacking = [word for word, works in zip(("no padding", "no cache", "no tree"), traits, strict=True) if not works]
         return {name: _outcome(getattr(trials[0], name), base) for name in CHECKS} | {"decoding": ", ".join(lacking)}
 
 
 def table(results: dict[str, dict[str, str]]) -> str:
-    """Families with the same outcomes share a row."""
+    """Families that lack the same things share a row."""
     groups = defaultdict(list)
     for family, result in results.items():
         if "built" not in result:
-            groups[(*(result[name].split(":")[0] for name in CHECKS), result.get("decoding", ""))].append(family)
-    lines = [f"| {' | '.join(CHECKS)} | decoding | families |", "|---" * (len(CHECKS) + 2) + "|"]
-    for cells in sorted(groups, key=lambda cells: (-cells.count("yes"), cells)):
-        lines.append(f"| {' | '.join(cells)} | {len(groups[cells])}: {', '.join(groups[cells])} |")
-    unbuilt = [family for family, result in results.items() if "built" in result]
-    pending = [family for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if family not in results]
-    return (
-        f"With transformers {transformers.__version__}, in float32 on a CPU:\n\n" + "\n".join(lines) + "\n\n"
-        f"Not tried, because the script's small sizes give no stock model that runs ({len(unbuilt)}): "
-        f"{', '.join(unbuilt)}.\n" + (f"\nNot run ({len(pending)}): {', '.join(pending)}.\n" if pending else "")
-    )
+            failed = [f"{name} {result[name].split(':')[0]}" for name in CHECKS if result[name] != "yes"]
+            is_refused = all(result[name].startswith("refused") for name in CHECKS)
+            limits = ", ".join(filter(None, [*failed, result.get("decoding")]))
+            groups["refused" if is_refused else limits or "none"].append(family)
+    lines = ["| Limits | Families |", "|---|---|"]
+    for limits in sorted(groups, key=lambda limits: (limits != "none", "refused" in limits, limits)):
+        lines.append(f"| {limits} | {', '.join(groups[limits])} |")
+    others = len(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) - sum(map(len, groups.values()))
+    setting = f"This is transformers {transformers.__version__}, in float32 on a CPU."
+    return "\n".join(lines) + f"\n\n{setting} Its {others} other families were not tried.\n"
 
 
 def write_page(results: dict[str, dict[str, str]]) -> None:
@@ -257,6 +264,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("families", nargs="*")
     parser.add_argument("--progress", type=Path, default=Path("outputs/model_families.json"))
+    parser.add_argument("--all", action="store_true")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -267,7 +275,7 @@ def main() -> None:
     if options.families:
         return
     results = json.loads(options.progress.read_bytes()) if options.progress.exists() else {}
-    for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if options.all else COMMON.split():
         if family not in results:
             results[family] = try_family(family)
             print(family, {name: value for name, value in results[family].items() if value != "yes"}, flush=True)
