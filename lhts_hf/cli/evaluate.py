@@ -75,15 +75,16 @@ def _prompt_rows(options: EvaluateOptions, count: int) -> tuple[list[tuple[str, 
 def _measure(options: EvaluateOptions, settings: EvaluationOptions, output: Path) -> Json:
     import torch
 
-    from ..evaluation.comparison import Comparison
-    from ..evaluation.elbo import prompts_from_model
+    from ..evaluation.comparison import Comparison, prompts_to_measure
     from ..evaluation.results import new_results, save_results
-    from ..inference.prompts import whole_prompts
+    from ..inference.loading import is_gguf, is_url
     from ..lm.load_checkpoints import read_config
     from .machine import load_for_inference
 
     names = options.model or [DEFAULT_MODEL]
     for name in names:  # a mistyped last model should not cost the time of the first
+        if is_gguf(name) or is_url(name):
+            raise ValueError("The ELBO needs a model in transformers' format. For others, run `lhts evaluate task`.")
         if not read_config(name):
             raise ValueError(f"{name} holds no model: it has no config.json.")
     rows, stop = _prompt_rows(options, settings.num_prompts)
@@ -91,15 +92,11 @@ def _measure(options: EvaluateOptions, settings: EvaluationOptions, output: Path
     shape = {"chat": options.chat, "system_prompt": options.system_prompt, "template": options.template, "stop": stop}
     shape |= {"examples": options.examples and Path(options.examples).name, "num_examples": options.num_examples}
     results = new_results({**asdict(settings), "prompts": source, **shape, "bf16": options.bf16})
-    sizes = (settings.num_prompts, settings.prompt_length, settings.max_new_tokens)
     for name in names:
         model, tokenizer = load_for_inference(name, options.dtype)
         model.config.length_policy = options.length_policy or model.config.length_policy
         with torch.autocast(model.device.type, torch.bfloat16, enabled=options.bf16):
-            if options.prompts:
-                prompts = whole_prompts(model, tokenizer, rows, settings.max_new_tokens, settings.prompt_length)
-            else:
-                prompts = prompts_from_model(model, *sizes, settings.seed)
+            prompts = prompts_to_measure(model, tokenizer, rows, settings)
             results["models"].append(Comparison(model, tokenizer, prompts, settings, stop).run(name))
         save_results(results, output)  # after each model, so that a later failure loses nothing
     return results

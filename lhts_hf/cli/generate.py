@@ -190,6 +190,7 @@ def _save_replies(run: "ReplyRun", options: GenerateOptions, output: Path) -> No
     temperatures = [question.temperature for question in run.questions]
     contents = {
         "prompts": digest([tokens, temperatures] if any(temperatures) else tokens),
+        "json_schema": next(iter(run.settings.values())).json_schema,  # the flag may only name its file
         "weights": model.pop("the model's weights", None),
     }
     identity = {

@@ -1,14 +1,18 @@
 """One model against its myopic baselines. docs/evaluation.md describes the result."""
 
+import sys
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
+from ..data.columns import Row
+from ..inference.prompts import row_tokenizer
+from ..lm.model_prefix import check_context
 from ..lm.sampling_params import SamplingParams
 from ..model import LHTSForCausalLM
-from .elbo import ElboSampler, Samples
+from .elbo import ElboSampler, Samples, prompts_from_model
 from .intervals import by_prompt, jackknife, mean
 from .options import EvaluationOptions
 from .results import ModelResult, SamplerResult, TargetResult, TextFigures
@@ -24,6 +28,29 @@ def _myopic(temperature: float = 1.0, top_p: float = 1.0) -> SamplingParams:
 def _own(temperature: float, myopic_temperature: float = 1.0) -> SamplingParams:
     """The model's own sampler. On an untrained model it resolves to a myopic one."""
     return SamplingParams(long_horizon_temperature=temperature, temperature=myopic_temperature)
+
+
+def prompts_to_measure(
+    model: LHTSForCausalLM,
+    tokenizer: PreTrainedTokenizerBase | None,
+    rows: Sequence[tuple[str, Row]],
+    options: EvaluationOptions,
+) -> list[list[int]]:
+    """A prompt for each row, which comes with its place in the source. With no rows, samples of the base model.
+
+    A document gives its first `prompt_length` tokens. Any other prompt that does not fit is an error.
+    """
+    new_tokens = options.max_new_tokens
+    if not rows:
+        return prompts_from_model(model, options.num_prompts, options.prompt_length, new_tokens, options.seed)
+    tokenize = row_tokenizer(model, tokenizer, max_length=sys.maxsize, prompt_length=options.prompt_length)
+    prompts = []
+    for where, row in rows:
+        tokens = next(tokenize(row, where))["input_ids"]
+        remedy = f"{where} has {len(tokens)} tokens. Shorten it, or lower --max_new_tokens."
+        check_context(len(tokens) + new_tokens, model.config.context_length, remedy)
+        prompts.append(tokens)
+    return prompts
 
 
 class Comparison:

@@ -1,4 +1,4 @@
-"""Prompts as token ids: from rows of data, or sampled from the base model."""
+"""Rows as token ids for a model in training, where a prompt that is too long is cut. `LLM.tokenize` never cuts one."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -39,25 +39,3 @@ def prompts_from_rows(
     pieces = [piece for row in islice(rows, count) for piece in tokenize(row)]
     report_outcomes(Counter(piece["outcome"] for piece in pieces))
     return [piece["input_ids"] for piece in pieces]
-
-
-def whole_prompts(
-    model: LHTSForCausalLM,
-    tokenizer: PreTrainedTokenizerBase | None,
-    rows: Iterable[tuple[str, Row]],
-    new_tokens: int,
-    text_length: int = _NO_LIMIT,
-) -> list[list[int]]:
-    """A prompt for each row, which comes with its place in the source. One that does not fit is an error.
-
-    A document, which has no prompt, gives its first `text_length` tokens.
-    """
-    tokenize = row_tokenizer(model, tokenizer, max_length=_NO_LIMIT, prompt_length=text_length)
-    prompts = []
-    for where, row in rows:
-        ids = next(tokenize(row, where))["input_ids"]
-        length = len(ids) - len(model.config.start_tokens)
-        remedy = f"The prompt at {where} has {length} tokens. Shorten it, or lower --max_new_tokens."
-        check_context(len(ids) + new_tokens, model.config.context_length, remedy)
-        prompts.append(ids)
-    return prompts

@@ -121,6 +121,8 @@ def test_a_messy_file_and_a_config_train_the_same_weights_as_clean_flags(lhts):
         ("generate --model base --max_new_tokens 48", "holds 48"),
         ("generate --model base --sampler beams", "must be one of greedy"),
         ("evaluate --model base --num_prompts 1", "num_prompts"),
+        ("evaluate --model m.gguf", "transformers' format"),
+        ("evaluate --model base --dataset long.jsonl", "long.jsonl, line 2 has 41 tokens"),
         ("evaluate --model base .", "holds no model"),
         ("evaluate --results typo.yaml", "not valid JSON"),
     ],
@@ -128,6 +130,7 @@ def test_a_messy_file_and_a_config_train_the_same_weights_as_clean_flags(lhts):
 def test_mistakes_get_one_clear_message(lhts, command, message):
     Path("typo.yaml").write_text("horizn: 3\n")
     Path("empty.txt").write_text("\n")
+    Path("long.jsonl").write_text(json.dumps({"prompt": "a"}) + "\n" + json.dumps({"prompt": "a" * 40}))
     assert message in lhts(command, fails=True)
 
 
@@ -152,6 +155,19 @@ def test_evaluate_writes_a_table_json_and_a_page_that_keeps_text_as_text(lhts):
     assert lhts("evaluate --results r.json --overwrite") == table
     Path("new.json").write_text(json.dumps({**results, "format_version": 2}))
     assert "Upgrade lhts_hf" in lhts("evaluate --results new.json", fails=True)
+
+
+def test_evaluate_takes_the_prompt_flags(lhts):
+    Path("quiz.csv").write_text("question,answer\na,7\nb,0\nc,7\n")
+    flags = "--dataset quiz.csv --system_prompt s --num_examples 1 --stop a e --template {question}:"
+    lhts(f"evaluate --model base {flags} --top_p 1 --heat_map_temperatures 1 {SMALL_EVALUATION}")
+    (model,) = json.loads(Path("outputs/evaluation.json").read_text())["models"]
+    assert model["prompts"] == ["s\n\na: 7\n\nb:", "s\n\na: 7\n\nc:"]
+    assert not any(
+        re.search("[ae].", text.removesuffix("<end>"))
+        for row in model["temperatures"][0]["samplers"]
+        for text in row["samples"]
+    )
 
 
 def test_evaluate_can_take_its_prompts_from_the_base_model(lhts):

@@ -2,8 +2,10 @@ import csv
 import datetime
 import json
 import os
+import re
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -85,6 +87,49 @@ def test_version_1_progress_resumes_with_no_generation(monkeypatch):
     monkeypatch.setattr(LLM, "sample", None)
     main(["generate", "--model", "base", "--prompt", "ab", "--output", "replies.jsonl"])
     assert [(row["reply"], row["log_p"], row["seed"]) for row in read("replies.jsonl")] == [(" c", -2.5, 7)]
+
+
+def test_version_2_progress_resumes_with_no_generation(monkeypatch):
+    shutil.copy(Path(__file__).parents[1] / "fixtures/replies_v2/replies.progress.jsonl", ".")
+    monkeypatch.setattr(LLM, "sample", None)
+    main(
+        [
+            "generate",
+            "--model",
+            "base",
+            "--prompt",
+            "ab",
+            "--sampler",
+            "vote",
+            "--num_particles",
+            "2",
+            "--output",
+            "replies.jsonl",
+        ]
+    )
+    assert [(row["reply"], row["voted_answer"], row["seed"]) for row in read("replies.jsonl")] == [(" 7", "7", 7)]
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "named"),
+    [
+        ("in.csv", "hello", "jello", "prompts"),
+        ("in.csv", "answer,reply\n000,ab,", "long_horizon_temperature,reply\n000,ab,2", "prompts"),
+        ("base/generation_config.json", "{", '{"suppress_tokens": [5],', "generation_config.json"),
+        ("schema.json", "boolean", "null", "json_schema"),
+    ],
+)
+def test_a_resume_after_a_change_is_refused_by_name(capsys, monkeypatch, name, old, new, named):
+    Path("schema.json").write_text('{"type": "boolean"}')
+    command = f"{COMMAND} --json_schema schema.json --output out.jsonl".split()
+    with monkeypatch.context() as patch:
+        patch.setattr("lhts_hf.cli.generate.write_rows", Mock(side_effect=OSError("The disk is full.")))
+        with pytest.raises(SystemExit):
+            main(command)
+    Path(name).write_text(Path(name).read_text().replace(old, new, 1))
+    with pytest.raises(SystemExit):
+        main(command)
+    assert re.search(f"differs in .*{named}", capsys.readouterr().err)
 
 
 def test_text_stays_text():
