@@ -184,6 +184,7 @@ def _save_replies(run: "ReplyRun", options: GenerateOptions, output: Path) -> No
 
     from ..inference.journal import Journal, digest
     from ..inference.reply_runs import REPLIES_VERSION
+    from ..training.pool_files import POOL, pool_cell
 
     model = {f"the model's {name}": value for name, value in run.llm.backend.identity().items()}
     tokens = [prompt.tokens for prompt in run.prompts]
@@ -205,13 +206,18 @@ def _save_replies(run: "ReplyRun", options: GenerateOptions, output: Path) -> No
     seed = journal.batches[0][1]["seed"] if journal.batches else seed
     run.settings = {label: replace(params, seed=seed) for label, params in run.settings.items()}
 
+    has_pools = any(run.llm.resolve(params).kind.has_particles for params in run.settings.values())
     rows: list[list[Json]] = [[] for _ in run.prompts]
     with tqdm(total=len(run.prompts) * len(run.settings), desc="Generating", unit="prompt") as progress:
         for begin, batch in run.batches(longest_first=True):
             for label in run.settings:
                 for place, reply in enumerate(run.recall(journal, label, begin, batch)):
                     index = batch[place // run.copies]
-                    rows[index].append(_columns(run.llm, reply, run.params(label, index), options))
+                    params = run.params(label, index)
+                    columns = _columns(run.llm, reply, params, options)
+                    if has_pools:
+                        columns[POOL] = pool_cell(run.llm, run.prompts[index], params, reply) if reply.pool else None
+                    rows[index].append(columns)
                 progress.update(len(batch))
     inputs = [dict(question.record) for question, own in zip(run.questions, rows, strict=True) for _ in own]
     write_rows(output, with_own_columns(inputs, list(chain.from_iterable(rows))))

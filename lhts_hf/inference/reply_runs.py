@@ -1,7 +1,7 @@
 """A run of replies: each question under each of several settings, in batches that a stopped run can keep."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 
 from ..data.prompting import Prompter
@@ -71,14 +71,13 @@ class ReplyRun:
         return {"seed": self.settings[label].seed, "replies": [asdict(reply) for reply in self.sample(label, batch)]}
 
     def _from_tokens(self, prompt: Prompt, tokens: list[int], log_p: float) -> Reply:
-        """A reply from an entry of version 1."""
+        """A reply from an entry of version 1. Its pool was not kept, and stays empty."""
         has_ended = tokens[-1] in self.llm.backend.end_token_ids
         text = ReplyText(Detokenizer(self.llm.tokenizer), prompt.tokens, continues=not prompt.is_chat)
         for token in tokens[:-1] if has_ended else tokens:
             text.add(token)
         text.end()
-        reply = Reply(text.text, tokens, log_p, "stop" if has_ended else "length", text.final)
-        return replace(reply, pool=[reply])
+        return Reply(text.text, tokens, log_p, "stop" if has_ended else "length", text.final)
 
 
 def _from_json(stored: Json) -> Reply:

@@ -16,6 +16,7 @@ from lhts_hf.cli.main import main
 from lhts_hf.cli.reply_files import write_rows
 from lhts_hf.cli.terminal import printable
 from lhts_hf.lm.sampling_params import SAMPLERS
+from lhts_hf.training.pool_files import StoredPool
 
 COMMAND = "generate --model base --dataset in.csv --max_new_tokens 6 --batch_size 2"
 QUESTIONS = ["ab", "a b c d", "x", "hello", "abc"]
@@ -205,3 +206,18 @@ def test_what_is_past_a_limit_is_named_before_any_reply(capsys, monkeypatch, fla
     with pytest.raises(SystemExit):
         main(f"{COMMAND} --output out.jsonl {flags}".split())
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_particles_write_the_pools_that_training_reads(name):
+    main(f"{COMMAND} --sampler particles --seed 0 --output {name}".split())
+    llm = LLM("base")
+    replies = llm.generate(QUESTIONS, SamplingParams(sampler="particles", seed=0, max_new_tokens=6))
+    for row, question, reply in zip(read(name), QUESTIONS, replies, strict=True):
+        pool = StoredPool.loads(row["pool"], name)
+        assert (pool.prompt, pool.settings.long_horizon_temperature) == (
+            llm.tokenize({"prompt": question}).tokens,
+            0.25,
+        )
+        assert pool.replies == [member.tokens for member in reply.pool]
+        assert pool.weights == pytest.approx([member.weight for member in reply.pool], abs=1e-4)
