@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ..inference.engine import Engine
 from ..inference.processors import processors_for
-from ..inference.replies import Prompt, numbered
+from ..inference.replies import Prompt, Reply, numbered
 from ..inference.text import Detokenizer, ReplyText
 from ..inference.torch_backend import TorchBackend
 from ..lm.decode_loop import Prediction
@@ -40,7 +40,9 @@ class Samples:
     # The next two are summed over the vocabulary at each step, which lowers their noise. Particles have neither.
     expected_log_probs: list[float] = field(default_factory=list)
     entropies: list[float] = field(default_factory=list)
-    log_normalizers: list[float] = field(default_factory=list)  # log Z-hat, which only particles have
+    # Only particles have these.
+    log_normalizers: list[float] = field(default_factory=list)  # log Z-hat
+    pools: list[list[Reply]] = field(default_factory=list)
 
     def elbo(self, temperature: float, length_cost: float) -> np.ndarray:
         """Unbiased estimates of E[log p / T - length_cost * length - log q], or log Z-hat, which bounds it below."""
@@ -99,8 +101,11 @@ class ElboSampler:
         return whole.resolved(self.backend.config)
 
     def sample(self, prompts: Sequence[list[int]], params: SamplingParams, copies: int = 1) -> Samples:
-        """`copies` outputs for each prompt, a token at a time, from the base model or the trained one."""
+        """`copies` outputs for each prompt: from particles, or a token at a time from the base or trained model."""
         params = self.resolve(params)
+        if params.kind.has_particles:
+            cost = self.backend.length_cost(prompts, params.long_horizon_temperature or 1.0, params.length_policy)
+            return self.sample_particles([prompt for prompt in prompts for _ in range(copies)], params, cost)
         model = self.backend.model
         policies = [model.reference(), model.policy()] if params.kind.reads == "trained" else [model.reference()]
         samples = Samples()
@@ -140,6 +145,7 @@ class ElboSampler:
                 samples.stopped.append(reply.finish_reason == "stop")
                 samples.log_probs.append(reply.log_p or 0.0)
                 samples.rows.append(reply.rows)
+                samples.pools.append(reply.pool)
             if params.length_policy != "stepwise":
                 samples.log_normalizers += request.run.state.ended.log_total.tolist()
         return samples

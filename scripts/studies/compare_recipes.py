@@ -19,12 +19,18 @@ from matplotlib.figure import Figure
 from peft import LoraConfig
 from transformers import TrainerCallback
 
-from lhts_hf import LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments, QuarkTrainer, QuarkTrainingArguments
+from lhts_hf import (
+    LHTSForCausalLM,
+    LHTSTrainer,
+    LHTSTrainingArguments,
+    QuarkTrainer,
+    QuarkTrainingArguments,
+    SamplingParams,
+)
 from lhts_hf.cli.machine import has_fast_bf16, reuse_freed_memory
 from lhts_hf.data.loading import iter_rows, load_rows
+from lhts_hf.evaluation.elbo import ElboSampler
 from lhts_hf.evaluation.intervals import by_prompt, mean
-from lhts_hf.evaluation.samples import Sampler
-from lhts_hf.evaluation.sampling import Engine
 from lhts_hf.evaluation.summaries import text_figures
 from lhts_hf.files import Json
 from lhts_hf.hub.card import show
@@ -43,15 +49,20 @@ class Study:
         self.prompts = prompts_from_rows(base, own_tokenizer(base), iter_rows(prompts), None, 11, 16)
         self.samples = samples
         self.folder = folder
-        sweep = [self.once(f"myopic {t}", partial(self.measure, base, Sampler(None, t))) for t in (0.78, T)]
+        sweep = [
+            self.once(f"myopic {t}", partial(self.measure, base, SamplingParams(sampler="myopic", temperature=t)))
+            for t in (0.78, T)
+        ]
         self.baseline = max(sweep, key=lambda result: np.mean(result["elbo"]))
 
     def once(self, name: str, compute: Callable[[], Json]) -> Json:
         return once(self.folder / f"{name}.json", compute)
 
-    def measure(self, model: LHTSForCausalLM, sampler: Sampler | None = None) -> Json:
+    def measure(self, model: LHTSForCausalLM, sampler: SamplingParams | None = None) -> Json:
         with torch.autocast("cpu", torch.bfloat16, enabled=BF16):
-            samples = Engine(model, 16, [], 128).sample(self.prompts, sampler or Sampler(T), self.samples)
+            samples = ElboSampler(model, None, 16, ignore_eos=True, batch_size=128).sample(
+                self.prompts, sampler or SamplingParams(long_horizon_temperature=T), self.samples
+            )
         count = len(self.prompts)
         return {"elbo": by_prompt(samples.elbo(T, 0), count).tolist(), **text_figures(samples, count)}
 
