@@ -89,8 +89,8 @@ def _measure(options: EvaluateOptions, settings: EvaluationOptions, output: Path
             raise ValueError(f"{name} holds no model: it has no config.json.")
     rows, stop = _prompt_rows(options, settings.num_prompts)
     source = Path(options.prompts).name if options.prompts else None
-    shape = {"chat": options.chat, "system_prompt": options.system_prompt, "template": options.template, "stop": stop}
-    shape |= {"examples": options.examples and Path(options.examples).name, "num_examples": options.num_examples}
+    shape: Json = {name: getattr(options, name) for name in ("chat", "system_prompt", "template", "num_examples")}
+    shape |= {"examples": options.examples and Path(options.examples).name, "stop": stop}
     results = new_results({**asdict(settings), "prompts": source, **shape, "bf16": options.bf16})
     for name in names:
         model, tokenizer = load_for_inference(name, options.dtype)

@@ -6,19 +6,72 @@ import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..files import Json, writing_into
+from .reporting import progress_path
+
+if TYPE_CHECKING:
+    from ..inference.replies import Prompt, Reply
+    from ..inference.reply_runs import ReplyRun
+    from ..lm.sampling_params import SamplingParams
 
 SUFFIXES = (".jsonl", ".csv")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
 
 
+def save_replies(run: "ReplyRun", output: Path, flags: Json) -> int:
+    """Make or resume `run`, write a row for each reply to `output`, and return their number."""
+    journal = run.open_journal(progress_path(output), flags)
+    inputs = []
+    added = []
+    for question, prompt, replies in zip(run.questions, run.prompts, run.all_replies(journal), strict=True):
+        inputs += [dict(question.record)] * len(replies)
+        added += [_columns(run, prompt, params, reply, flags) for params, reply in replies]
+    write_rows(output, with_own_columns(inputs, added))
+    journal.path.unlink()
+    return len(inputs)
+
+
+def _columns(run: "ReplyRun", prompt: "Prompt", params: "SamplingParams", reply: "Reply", flags: Json) -> Json:
+    """What follows the input's columns in a reply's row."""
+    from ..inference.reply_runs import shown_temperatures
+    from ..training.pool_files import POOL, pool_cell
+
+    resolved = run.llm.resolve(params)
+    long_horizon, myopic = shown_temperatures(run.llm, params)
+    columns = {
+        "reply": reply.text,
+        "log_p": reply.log_p,
+        "num_tokens": len(reply.tokens),
+        "finished": reply.finish_reason == "stop",
+        "model": run.llm.backend.name,
+        "long_horizon_temperature": long_horizon,
+        "myopic_temperature": myopic,
+        "num_particles": resolved.num_particles or None,
+        "length_policy": resolved.length_policy,
+        "neutral_repeats": resolved.neutral_repeats,
+        "top_k": flags["top_k"],
+        "top_p": flags["top_p"],
+        "max_new_tokens": params.max_new_tokens,
+        "seed": params.seed,
+        "sampler": resolved.sampler,
+        "min_p": flags["min_p"],
+        "voted_answer": reply.answer,
+    }
+    if run.llm.backend.top_tokens is not None:
+        columns["left_out"] = reply.left_out
+    if resolved.kind.has_particles and reply.pool:
+        columns[POOL] = pool_cell(run.llm, prompt, params, reply)
+    return columns
+
+
 def with_own_columns(records: Sequence[Json], added: Sequence[Json]) -> list[Json]:
     """Each record with its added columns. One whose name the input has already gets `lhts_` in front."""
     taken = {str(name).casefold() for record in records for name in record}
     names = {}
-    for name in added[0]:
+    for name in dict.fromkeys(name for own in added for name in own):
         names[name] = name
         while names[name] in taken:
             names[name] = f"lhts_{names[name]}"

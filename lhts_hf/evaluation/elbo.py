@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ..inference.engine import Engine
 from ..inference.processors import processors_for
-from ..inference.replies import Prompt, Reply, numbered
+from ..inference.replies import Prompt, numbered
 from ..inference.text import Detokenizer, ReplyText
 from ..inference.torch_backend import TorchBackend
 from ..lm.decode_loop import Prediction
@@ -40,9 +40,7 @@ class Samples:
     # The next two are summed over the vocabulary at each step, which lowers their noise. Particles have neither.
     expected_log_probs: list[float] = field(default_factory=list)
     entropies: list[float] = field(default_factory=list)
-    # Only particles have these.
-    log_normalizers: list[float] = field(default_factory=list)  # log Z-hat
-    pools: list[list[Reply]] = field(default_factory=list)
+    log_normalizers: list[float] = field(default_factory=list)  # log Z-hat, which only particles have
 
     def elbo(self, temperature: float, length_cost: float) -> np.ndarray:
         """Unbiased estimates of E[log p / T - length_cost * length - log q], or log Z-hat, which bounds it below."""
@@ -107,18 +105,19 @@ class ElboSampler:
             cost = self.backend.length_cost(prompts, params.long_horizon_temperature or 1.0, params.length_policy)
             return self.sample_particles([prompt for prompt in prompts for _ in range(copies)], params, cost)
         model = self.backend.model
-        policies = [model.reference(), model.policy()] if params.kind.reads == "trained" else [model.reference()]
+        p = model.reference()
+        q = model.policy() if params.kind.reads == "trained" else None
         samples = Samples()
         for begin, batch in self._batches([Prompt(prompt) for prompt in prompts for _ in range(copies)], 1):
             rows = pad_left([prompt.tokens for prompt in batch], self.backend.start_token_id)
-            choose = self._chooser(params, batch, begin, policies[0].head.weight.device)
+            choose = self._chooser(params, batch, begin, p.head.weight.device)
             method = IndependentRows(choose, self.max_new_tokens, [NO_TOKEN])
             temperatures = torch.full((len(batch),), params.long_horizon_temperature or 1.0)
-            trace = decode(method, rows.at(temperatures), *policies)
+            trace = decode(method, rows.at(temperatures), p, q)
             live, next_tokens, tokens, log_probs, expected, entropies = (table.cpu() for table in trace.tables())
             samples.tokens += [row[kept].tolist() for row, kept in zip(tokens, live, strict=True)]
             samples.stopped += (next_tokens == NO_TOKEN).any(1).tolist()
-            samples.rows += (len(policies) * live.sum(1)).tolist()
+            samples.rows += (live.sum(1) * (1 if q is None else 2)).tolist()
             samples.log_probs += log_probs.double().sum(1).tolist()
             samples.expected_log_probs += expected.double().sum(1).tolist()
             samples.entropies += entropies.double().sum(1).tolist()
@@ -145,7 +144,6 @@ class ElboSampler:
                 samples.stopped.append(reply.finish_reason == "stop")
                 samples.log_probs.append(reply.log_p or 0.0)
                 samples.rows.append(reply.rows)
-                samples.pools.append(reply.pool)
             if params.length_policy != "stepwise":
                 samples.log_normalizers += request.run.state.ended.log_total.tolist()
         return samples

@@ -124,7 +124,7 @@ def test_a_resume_after_a_change_is_refused_by_name(capsys, monkeypatch, name, o
     Path("schema.json").write_text('{"type": "boolean"}')
     command = f"{COMMAND} --json_schema schema.json --output out.jsonl".split()
     with monkeypatch.context() as patch:
-        patch.setattr("lhts_hf.cli.generate.write_rows", Mock(side_effect=OSError("The disk is full.")))
+        patch.setattr("lhts_hf.cli.reply_files.write_rows", Mock(side_effect=OSError("The disk is full.")))
         with pytest.raises(SystemExit):
             main(command)
     Path(name).write_text(Path(name).read_text().replace(old, new, 1))
