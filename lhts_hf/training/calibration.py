@@ -1,7 +1,9 @@
 """Calibrating the neutral length policy before the first step, with lines of progress if that is slow."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -9,13 +11,29 @@ import torch
 
 from ..data.preparing import collate
 from ..data.tokenizing import Row
-from ..lm.particles_length import CALIBRATION_SAMPLES, COST_GRID, CostTable, calibrate_costs, interpolate_costs
+from ..lm.decode_torch import decode
+from ..lm.particles_length import CALIBRATION_SAMPLES, COST_GRID, CostTable, interpolate_costs, measure_costs
+from ..lm.sampling_traces import Replies
 from .batch_maker import BatchMaker
 
-_TEMPERATURES_AT_ONCE = 2
 _REFINING_PROMPTS = 128
 _REFINED_AT_ONCE = 32
 _PATIENCE = 5  # seconds between lines
+
+
+@dataclass
+class _Progress:
+    say: Callable[[str], None]
+    parts: int
+    part: int = 0
+    tokens: int = 0
+    said: float = field(default_factory=time.monotonic)
+
+    def on_step(self, state: Replies) -> None:
+        self.tokens += len(state.trace.steps[-1][0])
+        if time.monotonic() - self.said > _PATIENCE:
+            self.say(f"calibrating the length cost, part {self.part}/{self.parts}, {self.tokens:,} tokens so far")
+            self.said = time.monotonic()
 
 
 def calibrate(batches: BatchMaker, rows: Iterable[Row], say: Callable[[str], None]) -> CostTable:
@@ -24,24 +42,22 @@ def calibrate(batches: BatchMaker, rows: Iterable[Row], say: Callable[[str], Non
     Over a long horizon an error in the cost moves the outputs' length. So for the sources that look far ahead, the
     table is then rescaled to agree with a sample of each of many prompts, at the T that has the most to gain.
     """
-    is_far_sighted = batches.source.is_far_sighted
-    first = list(islice(rows, _REFINING_PROMPTS if is_far_sighted else CALIBRATION_SAMPLES))
+    model = batches.model
+    first = list(islice(rows, _REFINING_PROMPTS if batches.source.is_far_sighted else CALIBRATION_SAMPLES))
+    beginnings = range(0, len(first), _REFINED_AT_ONCE) if batches.source.is_far_sighted else ()
+    progress = _Progress(say, parts=1 + len(beginnings))
+    run = partial(decode, p=batches.scorer.reference(), on_step=progress.on_step)
+
+    def measure(own: list[Row], grid: Sequence[float], count: int) -> CostTable:
+        progress.part += 1
+        prompts = batches.prompts(collate(own))
+        return measure_costs(run, prompts, model.config.context_length, model.end_token_ids, grid, count)
+
+    table = measure(first[:CALIBRATION_SAMPLES], COST_GRID, CALIBRATION_SAMPLES)
     strongest = batches.scorer.schedule.strongest
-    parts = [
-        (first[:CALIBRATION_SAMPLES], COST_GRID[begin : begin + _TEMPERATURES_AT_ONCE], CALIBRATION_SAMPLES)
-        for begin in range(0, len(COST_GRID), _TEMPERATURES_AT_ONCE)
-    ]
-    for begin in range(0, len(first), _REFINED_AT_ONCE) if is_far_sighted else ():
-        parts.append((first[begin : begin + _REFINED_AT_ONCE], (strongest,), _REFINED_AT_ONCE))
-    found = []
-    said = time.monotonic()
-    for done, (own, grid, count) in enumerate(parts, 1):
-        found += calibrate_costs(batches.model, batches.prompts(collate(own)), grid, count)["costs"]
-        if time.monotonic() - said > _PATIENCE:
-            say(f"calibrating the length cost, part {done}/{len(parts)}")
-            said = time.monotonic()
-    table = {"temperatures": list(COST_GRID), "costs": found[: len(COST_GRID)]}
+    found = [measure(first[begin : begin + _REFINED_AT_ONCE], [strongest], _REFINED_AT_ONCE) for begin in beginnings]
     rough = float(interpolate_costs(table, torch.tensor([strongest])))
-    if is_far_sighted and rough:
-        table["costs"] = [cost * float(np.mean(found[len(COST_GRID) :])) / rough for cost in table["costs"]]
+    if found and rough:
+        factor = float(np.mean([part["costs"] for part in found])) / rough
+        table["costs"] = [cost * factor for cost in table["costs"]]
     return table

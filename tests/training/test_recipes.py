@@ -86,16 +86,16 @@ def test_a_stop_string_ends_a_sampled_reply_where_the_engine_would(tmp_path, sou
 
 
 def test_calibration_shows_progress_and_a_signal_stops_it_at_once(tmp_path, monkeypatch, capsys):
-    calibrate_costs = calibration.calibrate_costs
+    measure_costs = calibration.measure_costs
     calls = []
 
     def interrupted(*args):
         calls.append(args)
         if len(calls) == 2:
             os.kill(os.getpid(), signal.SIGTERM)
-        return calibrate_costs(*args)
+        return measure_costs(*args)
 
-    monkeypatch.setattr(calibration, "calibrate_costs", interrupted)
+    monkeypatch.setattr(calibration, "measure_costs", interrupted)
     monkeypatch.setattr(calibration, "_PATIENCE", 0)
     with pytest.raises(SystemExit):
         plain(tmp_path).train()
