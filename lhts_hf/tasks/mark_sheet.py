@@ -12,7 +12,6 @@ class Entry(NamedTuple):
 
     item: Json  # as it is stored
     heading: str  # what tells it from the other questions
-    prompt: str  # the same part of all that the model was given
     outcome: str  # "differ", or if all samplers have one mark "right", "wrong" or "partly"
 
 
@@ -38,13 +37,12 @@ def read_as(reply: Json, results: Json) -> str | None:
 
 def entries(results: Json) -> list[Entry]:
     items = results["items"]
-    prompts = own_parts([item["input"] for item in items])
     headings = own_parts([item.get("question") or item["input"] for item in items])
     outcomes = []
     for item in items:
         scores = {reply["score"] for reply in item["replies"].values()}
         outcomes.append("differ" if len(scores) > 1 else grade(scores.pop()))
-    return list(map(Entry, items, headings, prompts, outcomes))
+    return list(map(Entry, items, headings, outcomes))
 
 
 def _scores(results: Json, name: str) -> list[float]:
