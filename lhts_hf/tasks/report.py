@@ -69,10 +69,9 @@ def _tried_table(results: Json) -> list[list[str]]:
 
 def _legend(results: Json) -> str:
     return (
-        "Brackets hold a 95% interval for that figure alone: Wilson's for an accuracy, and Bonett and Price's for a "
-        "difference, which is in points and paired by question. * marks a clear difference: one whose interval still "
-        f"excludes 0 when it is widened for {results['comparisons']} comparison(s) (Bonferroni). Only those count in "
-        "the verdict. Costs are for one question."
+        "Brackets hold Wilson's 95% interval for an accuracy, and Bonett and Price's for a difference, which is in "
+        "points and paired by question. * marks one that stays clear of 0 after allowing for "
+        f"{results['comparisons']} comparison(s) (Bonferroni). Costs are for one question."
     )
 
 
