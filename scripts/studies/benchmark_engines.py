@@ -137,7 +137,7 @@ def take_turn(model: str, dtype: str | None, path: Path, places: slice, mirrors:
 
 def speed(options: argparse.Namespace) -> None:
     engines = {"GGUF": (options.files[0], None)}
-    engines |= {f"torch, {dtype}": (options.model, dtype) for dtype in ("bfloat16", "float32")}
+    engines |= {f"torch, {dtype}": (options.model, dtype) for dtype in options.dtypes}
     batches = [slice(BATCH * number, BATCH * (number + 1)) for number in range(options.batches)]
     lone = [slice(-number - 2, -number - 1) for number in range(options.lone)]
     turns: dict[str, list[Turn]] = {name: [] for name in engines}
@@ -164,7 +164,7 @@ def speed(options: argparse.Namespace) -> None:
 def agreement(options: argparse.Namespace) -> None:
     """torch in float32 scores the replies that each file gives."""
     reference = LLM(options.model)
-    places = slice(BATCH)
+    places = slice(options.compared)
     _, expected = answer(reference, options.questions, places)
     print("| File | Error of log p, mean | Largest | Replies that are torch's |\n|---|---|---|---|")
     for file in options.files:
@@ -172,7 +172,7 @@ def agreement(options: argparse.Namespace) -> None:
         scores = reference.backend.score([prompt.tokens for prompt in prompts], [reply.tokens for reply in replies])
         errors = np.abs(np.array([reply.log_p for reply in replies]) - scores)
         same = sum(ours.tokens == theirs.tokens for ours, theirs in zip(replies, expected, strict=True))
-        print(f"| {Path(file).name} | {errors.mean():.2g} | {errors.max():.2g} | {same} of {BATCH} |", flush=True)
+        print(f"| {Path(file).name} | {errors.mean():.2g} | {errors.max():.2g} | {same} of {len(replies)} |", flush=True)
 
 
 def server(options: argparse.Namespace) -> None:
@@ -219,8 +219,10 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("files", nargs="+")
     parser.add_argument("--program", default="llama-server")
+    parser.add_argument("--dtypes", nargs="+", default=["bfloat16"], help="Of torch, for `speed`.")
+    parser.add_argument("--compared", type=int, default=4, help="How many questions `agreement` asks.")
     parser.add_argument("--batches", type=int, default=3)
-    parser.add_argument("--lone", type=int, default=3, help="How many questions are asked one at a time.")
+    parser.add_argument("--lone", type=int, default=2, help="How many questions are asked one at a time.")
     options = parser.parse_args()
     torch.set_num_threads(1)
     parts[options.part](options)
