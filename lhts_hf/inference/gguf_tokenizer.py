@@ -16,6 +16,7 @@ def _speller(file: GgufFile) -> Tokenizer:
     names = [file.name_of(token) for token in range(file.vocabulary_size)]
     pieces = [file.piece(token) for token in range(file.vocabulary_size)]
     special = {token for token, piece in enumerate(pieces) if not piece or file.is_special(token)}
+    splitter: pre_tokenizers.PreTokenizer
     if _SPACE in names and "<0x41>" in names:
         splitter = pre_tokenizers.Metaspace(prepend_scheme="never")
         steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]

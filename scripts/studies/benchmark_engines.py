@@ -99,7 +99,7 @@ class Mirrored(Context):
 
         def timed(*arguments: object) -> int:
             begin = time.process_time()
-            status = process(*arguments)  # type: ignore[arg-type]
+            status = process(*arguments)
             Mirrored.bare_seconds += time.process_time() - begin
             return status
 
@@ -219,10 +219,10 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("files", nargs="+")
     parser.add_argument("--program", default="llama-server")
-    parser.add_argument("--dtypes", nargs="+", default=["bfloat16"], help="Of torch, for `speed`.")
+    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float32"], help="Of torch, for `speed`.")
     parser.add_argument("--compared", type=int, default=4, help="How many questions `agreement` asks.")
     parser.add_argument("--batches", type=int, default=3)
-    parser.add_argument("--lone", type=int, default=2, help="How many questions are asked one at a time.")
+    parser.add_argument("--lone", type=int, default=3, help="How many questions are asked one at a time.")
     options = parser.parse_args()
     torch.set_num_threads(1)
     parts[options.part](options)
