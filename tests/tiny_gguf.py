@@ -72,9 +72,9 @@ def _write_settings(writer, config):
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
 
 
-def _write_tokenizer(writer, add_bos, chat_template):
+def _write_tokenizer(writer, add_bos, chat_template, splitting="gpt-2"):
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
+    writer.add_tokenizer_pre(splitting)
     writer.add_token_list(TOKENS)
     writer.add_token_types([gguf.TokenType.CONTROL if t in SPECIAL_TOKENS else gguf.TokenType.NORMAL for t in TOKENS])
     writer.add_token_merges([" ".join(pair) for pair in MERGES])
@@ -144,6 +144,13 @@ def write_random(path, family):
         weight = 0.3 * torch.randn(shape, generator=generator) + ("norm" in name)
         writer.add_tensor(name, (-0.1 * weight.abs() if name.endswith("ssm_a") else weight).numpy())
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    return _save(writer, path)
+
+
+def write_vocabulary(path, splitting):
+    """The tokenizer alone, with another family's rules for splitting words."""
+    writer = gguf.GGUFWriter(path, "llama")
+    _write_tokenizer(writer, False, None, splitting)
     return _save(writer, path)
 
 

@@ -2,9 +2,11 @@
 
 import ctypes
 import logging
+import re
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +24,9 @@ _FIRST_CELLS = 1024  # the tokens that a new cache holds
 _CACHE_IS_FULL = 1
 _ERROR_LEVEL = 4
 _TO_THE_END = -1
+# Some families split words with std::regex, which overflows the stack on a very long one, and so ends the process.
+_LONGEST_RUN = 8192
+_RUNS = re.compile(r"[^\W\d_]+|\d+|\s+|(?:[^\w\s]|_)+")  # of letters, of digits, of white space, or of other signs
 _errors: deque[str] = deque(maxlen=4)
 
 
@@ -138,6 +143,11 @@ class GgufFile:
 
     def tokenize(self, text: str) -> list[int]:
         """The tokens of `text`, with any special ones that it names, and with none added."""
+        is_bpe = llama_cpp.llama_vocab_type(self._vocabulary) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
+        cuts = [cut for run in _RUNS.finditer(text) for cut in range(*run.span(), _LONGEST_RUN)[1:]] if is_bpe else []
+        return [token for begin, end in pairwise([0, *cuts, len(text)]) for token in self._tokenize(text[begin:end])]
+
+    def _tokenize(self, text: str) -> list[int]:
         data = text.encode()
         room = 3 * len(data) + 8  # in bytes, the mark that stands for a space takes three tokens
         tokens = (llama_cpp.llama_token * room)()

@@ -151,8 +151,18 @@ def keep_4bit_layout(network: nn.Module) -> None:
                     state.absmax = scales
 
 
+def refuse_other_engines(name: str | os.PathLike[str]) -> None:
+    given = os.fspath(name).lower()
+    if given.startswith(("http://", "https://")) or (given.endswith(".gguf") and os.path.isfile(name)):
+        raise ValueError(
+            "A GGUF file or a server's URL can only write replies: in `LLM`, `lhts generate`, tasks, `serve` and the "
+            "playground. Here, give the model's Hub id or folder."
+        )
+
+
 def load_causal_lm(name: str, **kwargs: Any) -> tuple[Network, str, str | None]:
     """A stock model from safetensors, with the name and revision that find it again."""
+    refuse_other_engines(name)
     access = {key: kwargs[key] for key in ("token", "local_files_only", "cache_dir") if key in kwargs}
     revision = resolve_revision(name, kwargs.pop("revision", None), **access)
     if revision is not None:

@@ -28,6 +28,7 @@ from .load_base import (
     is_adapter_weight,
     keep_4bit_layout,
     load_base,
+    refuse_other_engines,
 )
 from .load_placement import DeviceMap, inner_device_map
 from .model_network import Network
@@ -63,6 +64,7 @@ def location_options(options: Origin) -> Origin:
 
 def read_config(name: str | os.PathLike[str], **kwargs: Any) -> dict[str, Any]:
     """What any model's config.json holds. Empty if it has none."""
+    refuse_other_engines(name)
     with explaining_damage(name):
         return {**PreTrainedConfig.get_config_dict(name, **kwargs)[0]}
 

@@ -172,7 +172,9 @@ def agreement(options: argparse.Namespace) -> None:
         scores = reference.backend.score([prompt.tokens for prompt in prompts], [reply.tokens for reply in replies])
         errors = np.abs(np.array([reply.log_p for reply in replies]) - scores)
         same = sum(ours.tokens == theirs.tokens for ours, theirs in zip(replies, expected, strict=True))
-        print(f"| {Path(file).name} | {errors.mean():.2g} | {errors.max():.2g} | {same} of {len(replies)} |", flush=True)
+        print(
+            f"| {Path(file).name} | {errors.mean():.2g} | {errors.max():.2g} | {same} of {len(replies)} |", flush=True
+        )
 
 
 def server(options: argparse.Namespace) -> None:

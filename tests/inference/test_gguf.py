@@ -10,7 +10,7 @@ import tiny_gguf
 import torch
 from torch.testing import assert_close
 
-from lhts_hf import LLM, SamplingParams
+from lhts_hf import LLM, LHTSForCausalLM, SamplingParams
 from lhts_hf.inference import gguf_library
 from lhts_hf.inference.gguf_library import Context, Entry, GgufFile
 from lhts_hf.inference.gguf_predictor import GgufPredictor
@@ -176,6 +176,13 @@ def test_sentencepiece_text_comes_back_whole(tmp_path):
     assert spelled.decode_bytes([as_byte, *ids[1:]]) == "a the hat 你".encode()
 
 
+def test_a_word_too_long_for_llama_cpps_stack_comes_back_whole(tmp_path):
+    tokenizer = load_tokenizer(tiny_gguf.write_vocabulary(tmp_path / "words.gguf", "deepseek-coder"))
+    text = "x" * 100_000 + "<|im_end|>"
+    ids = tokenizer.encode(text)
+    assert (tokenizer.decode(ids), ids[-1]) == (text, tiny_gguf.END)
+
+
 def test_another_tokenizer_must_be_the_files(path, llm):
     params = SamplingParams(sampler="greedy", max_new_tokens=4)
     assert LLM(path, tokenizer=tiny_gguf.tokenizer()).chat("a", params) == llm.chat("a", params)
@@ -199,6 +206,8 @@ def test_bad_files_and_options_are_named(path, tmp_path):
         (tmp_path / "cut.gguf").write_bytes(data)
         with pytest.raises(ValueError, match=r"cut\.gguf does not load.*llama.cpp says"):
             LLM(tmp_path / "cut.gguf")
+    with pytest.raises(ValueError, match="can only write replies"):
+        LHTSForCausalLM.from_base(str(path))
     with pytest.raises(ValueError, match="own precision"):
         LLM(path, dtype="bfloat16")
     with pytest.raises(ValueError, match="needs a trained"):
