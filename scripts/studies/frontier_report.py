@@ -17,7 +17,7 @@ from lhts_hf.tasks.intervals import difference, share
 
 GREEDY = "greedy"
 BEAM = "beam search of 4"
-SEARCH = "search of 4 at T = 0.4"
+SEARCH = "search of 4 at T = 0.3"
 _SUM = re.compile(r"(?<![\d.,)] )(?<![-+*/=] )(?<![\d.,])(\d+) ([-+*/]) (\d+) = (-?\d+)(?![.,]?\d| [-+*/])")
 
 

@@ -33,7 +33,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples/worked_problems.csv"
 PROMPT = PromptOptions(chat=True, system_prompt="Solve the problem in one line.", examples=str(EXAMPLES))
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PIECE = 100  # questions in one file of replies
-GROUP = 25  # questions that join the engine together
+GROUP = 34  # questions that join the engine together
 MERGED_TOKENS = 4
 
 
@@ -61,17 +61,16 @@ def setting(sampler: str, size: int | None = None, long_horizon: float | None = 
     return replace(own, max_new_tokens=96, seed=0, marker="number").resolved()
 
 
-FEW = [setting("beam", 4), setting("search", 4, 0.3), setting("search", 4, 0.4), setting("greedy")]
+FEW = [setting("beam", 4), setting("search", 4, 0.3), setting("greedy")]
 MAIN = [setting("beam", 2), setting("search", 4, 0.1), setting("search", 4, 0.2), setting("particles", 4, 0.25), *FEW]
 WIDE = [  # these leave the others' tree, and so cost as much again
     setting("vote", 4, t=0.7),
     setting("particle_vote", 4, 0.5),
     setting("particles", 4, 0.1),
     setting("particles", 4, 0.5),
-    setting("particles", 8, 0.25),
-    setting("search", 2, 0.4),
+    setting("search", 4, 0.5),
     setting("search", 8, 0.3),
-    setting("merging", 4, 0.4),
+    setting("merging", 4, 0.3),
     setting("myopic", t=0.3),
 ]
 SETTINGS = {"few": FEW, "main": MAIN, "all": WIDE + MAIN}
@@ -126,7 +125,8 @@ def sample(llm: LLM, problems: list[Problem], first: int, folder: Path, settings
         path = folder / f"replies-{begin:04}.json"
         if not path.exists():
             own = problems[begin : begin + PIECE]
-            replies = side_by_side(llm, [llm.tokenize(problem.row) for problem in own], settings)
+            with torch.autocast("cpu"):  # which keeps a copy of the weights in the layout that is quickest
+                replies = side_by_side(llm, [llm.tokenize(problem.row) for problem in own], settings)
             rows = [problem._asdict() | {"replies": reply} for problem, reply in zip(own, replies, strict=True)]
             write_text(path, json.dumps(rows))
 
