@@ -17,6 +17,8 @@ from lhts_hf.tasks.intervals import difference, share
 
 GREEDY = "greedy"
 BEAM = "beam search of 4"
+PARTICLES = "4 particles at T = 0.25"
+VOTE = "vote of 4 at 0.7"
 SEARCH = "search of 4 at T = 0.3"
 _SUM = re.compile(r"(?<![\d.,)] )(?<![-+*/=] )(?<![\d.,])(\d+) ([-+*/]) (\d+) = (-?\d+)(?![.,]?\d| [-+*/])")
 
@@ -86,6 +88,10 @@ def print_table(problems: list[Json], seconds: dict[str, float]) -> None:
         print(f"| {' | '.join(cells)} |")
 
 
+def _with(problems: list[Json], label: str) -> list[Json]:
+    return [problem for problem in problems if label in problem["replies"]]
+
+
 def _labels(problems: list[Json]) -> list[str]:
     return [label for label in problems[0]["replies"] if all(label in problem["replies"] for problem in problems)]
 
@@ -100,7 +106,7 @@ def print_picks(problems: list[Json], label: str) -> None:
 
 
 def plot(problems: list[Json], path: Path) -> None:
-    """Each setting's lead over greedy decoding, on the questions that it was run on. Lines join those that all had."""
+    """Each setting's lead over greedy decoding, against its rows."""
     figure = Figure(figsize=(8, 4.6), layout="constrained")
     axes = figure.subplots()
     colors = {"search": "#d55e00", "beam": "#333333", "vote": "#0072b2", "particles": "#009e73", "": "#888888"}
@@ -127,16 +133,14 @@ def main() -> None:
     problems = [problem for path in sorted(folder.glob("replies-*.json")) for problem in json.loads(path.read_bytes())]
     timed = folder / "seconds.json"
     seconds = json.loads(timed.read_bytes()) if timed.exists() else {}
-    most = max(len(problem["replies"]) for problem in problems)
-    print_table(problems, seconds)
-    if most > len(_labels(problems)):
-        print_table([problem for problem in problems if len(problem["replies"]) == most], seconds)
+    for part in filter(None, (_with(problems, label) for label in (GREEDY, PARTICLES, VOTE))):
+        print_table(part, seconds)
     for source in ("mawps", "svamp"):
         print(f"\n{source}", end="")
         print_table([problem for problem in problems if problem["source"] == source], seconds)
     print_picks(problems, SEARCH)
     print_picks(problems, BEAM)
-    plot(problems, folder / "frontier.png")
+    plot(_with(problems, PARTICLES) or problems, folder / "frontier.png")
 
 
 if __name__ == "__main__":

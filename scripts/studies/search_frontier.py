@@ -66,10 +66,6 @@ MAIN = [setting("beam", 2), setting("search", 4, 0.1), setting("search", 4, 0.2)
 WIDE = [  # these leave the others' tree, and so cost as much again
     setting("vote", 4, t=0.7),
     setting("particle_vote", 4, 0.5),
-    setting("particles", 4, 0.1),
-    setting("particles", 4, 0.5),
-    setting("search", 4, 0.5),
-    setting("search", 8, 0.3),
     setting("merging", 4, 0.3),
     setting("myopic", t=0.3),
 ]
@@ -123,11 +119,13 @@ def side_by_side(llm: LLM, prompts: list[Prompt], settings: Sequence[SamplingPar
 def sample(llm: LLM, problems: list[Problem], first: int, folder: Path, settings: Sequence[SamplingParams]) -> None:
     for begin in range(first, len(problems), PIECE):
         path = folder / f"replies-{begin:04}.json"
-        if not path.exists():
-            own = problems[begin : begin + PIECE]
+        own = problems[begin : begin + PIECE]
+        rows = json.loads(path.read_bytes()) if path.exists() else [one._asdict() | {"replies": {}} for one in own]
+        if missing := [params for params in settings if params.label not in rows[0]["replies"]]:
             with torch.autocast("cpu"):  # which keeps a copy of the weights in the layout that is quickest
-                replies = side_by_side(llm, [llm.tokenize(problem.row) for problem in own], settings)
-            rows = [problem._asdict() | {"replies": reply} for problem, reply in zip(own, replies, strict=True)]
+                found = side_by_side(llm, [llm.tokenize(problem.row) for problem in own], missing)
+            for row, replies in zip(rows, found, strict=True):
+                row["replies"] |= replies
             write_text(path, json.dumps(rows))
 
 
