@@ -14,7 +14,7 @@ from lhts_hf import LLM, LHTSForCausalLM, SamplingParams
 from lhts_hf.cli.main import main
 from lhts_hf.inference import url_client
 from lhts_hf.inference.loading import load_tokenizer
-from lhts_hf.training.pool_files import vocabulary_digest
+from lhts_hf.training.pool_files import pool_in, vocabulary_digest
 
 KEY = "not-to-be-stored"
 ASKING = "--dataset in.csv --chat --max_new_tokens 4 --seed 0"
@@ -54,6 +54,7 @@ def test_generate_gives_torchs_replies_and_pools_that_train_the_model(engines, e
         assert ours["reply"] == expected["reply"]
         assert ours["log_p"] == pytest.approx(expected["log_p"], abs=1e-3)
         assert 0 < ours["left_out"] < 0.01 if engine == "url" else "left_out" not in ours
+    assert all(pool_in(row) for row in rows)
     model = LHTSForCausalLM.from_base(tiny_gguf.model())
     parts = {"processing_class": tiny_gguf.tokenizer()}
     trainer = tiny.trainer("trained", model, rows, parts=parts, temperatures=None, max_steps=1)
