@@ -43,7 +43,7 @@ def _seeded_body(seed: int) -> Json:
         "messages": [{"role": "user", "content": prompt}],
         "sampler": generator.choice(_SAMPLERS),
         "long_horizon_temperature": generator.uniform(0.2, 1),
-        "max_tokens": generator.choice([1, 4, 12, 24]),
+        "max_tokens": generator.choice([1, 2, 4, 12]),
         "presence_penalty": generator.choice([0, 1]),
         "logprobs": generator.random() < 0.3,
         "stream": generator.random() < 0.5,
@@ -88,13 +88,14 @@ def main() -> None:
         _save_model(folder)
         with lhts_serve(folder) as server, ThreadPoolExecutor(_CLIENTS) as clients:
             client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
-            alone = [_text(client, _seeded_body(seed)) for seed in range(100)]
+            alone = [_text(client, _seeded_body(seed)) for seed in range(50)]
             for begin in range(0, options.requests, 200):
                 numbers = range(begin, min(begin + 200, options.requests))
                 outcomes.update(clients.map(partial(_outcome, client, alone), numbers))
                 memory = server.process.memory_info().rss / 2**20
-                print(f"{numbers.stop} requests: {memory:.0f} MiB, {server.process.num_threads()} threads", flush=True)
-            print(dict(outcomes), server.get("/health"))
+                threads = server.process.num_threads()
+                print(f"{numbers.stop} requests: {memory:.0f} MiB, {threads} threads, {dict(outcomes)}", flush=True)
+            print(server.get("/health"))
 
 
 if __name__ == "__main__":
