@@ -111,12 +111,11 @@ class Vocabulary:
             raise ValueError(f"The JSON schema is over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters. Shorten it.")
         if not self.end_token_ids:
             raise ValueError("Structured output needs an end token, and this model has none. Set its `eos_token_id`.")
-        ending = self._detokenizer.decode(prompt.tokens[-16:]).rstrip()
         can_reason = prompt.is_chat and REASONING_CLOSES in str(self._tokenizer.chat_template)
         opening = ""
-        if ending.endswith(REASONING_OPENS):
+        if self._detokenizer.ends_in(prompt.tokens, REASONING_OPENS):
             opening = "thought"
-        elif can_reason and not ending.endswith(REASONING_CLOSES):
+        elif can_reason and not self._detokenizer.ends_in(prompt.tokens, REASONING_CLOSES):
             opening = f"({self.tag(REASONING_OPENS)} thought)?"
         rules = [grammar, _HEADING, f"start: {opening} {SPACE} reply", self.text_until("thought", REASONING_CLOSES)]
         return self._compiled("\n".join(rules)).deep_copy()

@@ -61,6 +61,10 @@ class Detokenizer:
         """The text of `tokens` by themselves, special ones too."""
         return str(self.core.decode(list(tokens), skip_special_tokens=False))
 
+    def ends_in(self, tokens: Sequence[int], tag: str) -> bool:
+        """Whether the last thing in `tokens`, but for white space, is a short `tag`."""
+        return self.decode(tokens[-16:]).rstrip().endswith(tag)
+
 
 class ReplyText:
     """A reply's text, as it grows by a token at a time.
@@ -85,7 +89,7 @@ class ReplyText:
         self._detokenizer = detokenizer
         self._stop = stop
         self._keeps_special = keeps_special
-        self._opened = detokenizer.decode(prompt[-16:]).rstrip().endswith(REASONING_OPENS)
+        self._opened = detokenizer.ends_in(prompt, REASONING_OPENS)
         self._stream = detokenizer.stream()
         self._held: tuple[int, ...] = ()  # tokens that do not spell whole characters yet
         self._borrowed = 0  # how many incomplete characters at the prompt's end the stream has not given out

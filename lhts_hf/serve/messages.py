@@ -54,7 +54,7 @@ class MessageFormat:
         if own:
             return cls(backend, tools, own, detokenizer.decode(prompt.tokens), pattern)
         fields = {"reasoning_content": _REASONING, "content": {}, **({"tool_calls": _CALLS} if tools.allowed else {})}
-        is_opened = detokenizer.decode(prompt.tokens[-16:]).rstrip().endswith(REASONING_OPENS)
+        is_opened = detokenizer.ends_in(prompt.tokens, REASONING_OPENS)
         template = {"start_anchor_pattern": r"\A", "fields": fields}
         return cls(backend, tools, template, REASONING_OPENS if is_opened else "", pattern)
 
@@ -68,7 +68,7 @@ class MessageReader:
     def __init__(self, form: MessageFormat) -> None:
         self._form = form
         tokenizer = form.backend.tokenizer
-        self._parser = tokenizer.get_response_parser(form.template, prefix=form.prefix, tools=form.tools.offered)
+        self._parser = tokenizer.get_response_parser(form.template, prefix=form.prefix, tools=[*form.tools.offered])
         self._unshown = ""  # text that has been fed, and has not come out as a part of a delta
         self._is_past_tag = False  # whether white space would only part what follows from reasoning or a call
         self.calls = 0

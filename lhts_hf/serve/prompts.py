@@ -69,7 +69,7 @@ def chat_prompt(llm: LLM, messages: list[Json], variables: Json, offered: Json) 
         turns = [_for_template(message) for message in messages]
     except ValueError as error:
         raise ValueError(f"`messages` {error}.") from None
-    row = {"prompt": turns, "chat_template_kwargs": variables | offered}
+    row: Json = {"prompt": turns, "chat_template_kwargs": variables | offered}
     if "tools" in offered:
         row["tools"] = row["chat_template_kwargs"].pop("tools")
     prompt = llm.tokenize(row, _WHERE, report)

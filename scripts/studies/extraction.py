@@ -51,7 +51,7 @@ def _measure(llm: LLM, rows: list[Json], max_new_tokens: int) -> Json:
     engine = llm.engine(spare_tokens=8192)  # the paragraphs are read once, for all samplers
     prompts = [llm.tokenize({"messages": [{"role": "user", "content": PROMPT.format(**row)}]}) for row in rows]
     results = {}
-    for name, params in SAMPLERS.items():
+    for name, params in reversed(SAMPLERS.items()):  # greedy by itself would run as a batch, which keeps nothing
         params = replace(params, json_schema=SCHEMA, max_new_tokens=max_new_tokens, seed=0)
         results[name] = [
             {

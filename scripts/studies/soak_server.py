@@ -52,10 +52,10 @@ def _seeded_body(seed: int) -> Json:
 
 
 def _text(client: openai.OpenAI, body: Json, leaves: bool = False) -> str:
-    create = partial(client.chat.completions.create, model=NAME, messages=[], extra_body=body)
+    create = client.chat.completions.create
     if not body["stream"]:
-        return create().choices[0].message.content or ""
-    with create(stream=True) as stream:
+        return create(model=NAME, messages=[], extra_body=body).choices[0].message.content or ""
+    with create(model=NAME, messages=[], stream=True, extra_body=body) as stream:
         return "".join(chunk.choices[0].delta.content or "" for chunk in ([next(stream)] if leaves else stream))
 
 

@@ -38,6 +38,21 @@ def test_every_sampler_gives_the_replies_of_llm(server, sampler):
     assert server.complete(TOKENIZER.encode("abc"), **settings).choices[0].text == expected[0].text
 
 
+@pytest.mark.parametrize("template_bos", [True, False])
+def test_text_has_its_bos_its_bytes_and_its_special_stops(template_bos):
+    tokenizer = tiny.byte_tokenizer(template_bos=template_bos)
+    base = tiny.base("llama", vocab_size=len(tokenizer), bos_token_id=1)
+    with serving(LLM(base, tokenizer=tokenizer), temperature=0) as server:
+        text, ids = (server.complete(p, logprobs=0, seed=0).choices for p in ("one", tokenizer.encode("one")))
+        assert text == ids
+        expected = server.llm.generate("\u9727" * 3, SamplingParams(temperature=0, max_new_tokens=12))[0].text
+        assert "".join(chunk.choices[0].text for chunk in server.complete("\u9727" * 3, stream=True)) == expected
+        turn = {str(tokenizer.convert_tokens_to_ids("<|turn|>")): 100}
+        assert server.complete(stop="<|turn|>", logit_bias=turn).usage.completion_tokens == 1
+        part = server.complete(logit_bias={str(tokenizer.convert_tokens_to_ids("<0xE9>")): 100}, logprobs=0)
+        assert part.choices[0].logprobs.tokens[0] == "bytes:\\xe9"
+
+
 @pytest.mark.parametrize("option", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
 def test_each_truncation_acts(server, option):
     assert server.complete(**option).choices[0].text == server.complete(temperature=0).choices[0].text
