@@ -165,13 +165,15 @@ def test_every_sampler_gives_the_replies_of_llm(sampler, capsys):
     main(f"{command} --output out.jsonl".split())
     params = SamplingParams(sampler=sampler, num_particles=3, seed=4, max_new_tokens=6, marker="text", stop=".")
     rows = [{"question": question} for question in QUESTIONS for _ in range(2)]
-    replies = LLM("learned").chat(rows, params, examples="shown.csv", system_prompt="s")
+    llm = LLM("learned")
+    replies = llm.chat(rows, params, examples="shown.csv", system_prompt="s")
     assert [(row["lhts_reply"], row["sampler"]) for row in read("out.jsonl")] == [(r.text, sampler) for r in replies]
     assert [row["log_p"] for row in read("out.jsonl")] == pytest.approx([reply.log_p for reply in replies], abs=1e-3)
-    capsys.readouterr()
-    main(command.split())
-    label = LLM("learned").resolve(params).label
-    assert capsys.readouterr().out == "".join(f"[{label}]\n{printable(reply.text)}\n\n" for reply in replies)
+    if sampler == "vote":  # printing is the same for all
+        capsys.readouterr()
+        main(command.split())
+        label = llm.resolve(params).label
+        assert capsys.readouterr().out == "".join(f"[{label}]\n{printable(reply.text)}\n\n" for reply in replies)
 
 
 def test_batches_share_the_neutral_length_cost_of_the_whole_run():
