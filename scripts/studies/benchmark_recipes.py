@@ -1,6 +1,6 @@
 """Trained reply tokens a second, sampling included, and peak memory, beside another checkout of lhts_hf.
 
-Each checkout trains on prompts with its own defaults for the model's own samples, in a process of its own. A token that
+Each checkout trains on prompts from the model's own samples, in a process of its own. A token that
 several replies share counts once. On a CPU, time is the process's CPU time on one thread. What a run does only once is
 left out: loading, calibrating the length cost and warming up the baselines.
 """
@@ -13,21 +13,23 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[2]
-# The sizes are those of the recipes in release 2f01a19, which sample one reply to each prompt.
+CASES = ["other-float32", "other-bf16", "this-float32", "this-bf16"]
+# The recipes of the earlier release, with one reply to each prompt of a batch. This checkout has its default batch.
 RECIPES: dict[str, dict[str, Any]] = {
     "chat": {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "replies": 32,
+        "batch_size": 32,
         "settings": {"temperature_range": [0.5, 1.0], "max_new_tokens": 40},
     },
     "word_problems": {
         "model": "HuggingFaceTB/SmolLM2-360M-Instruct",
-        "replies": 16,
+        "batch_size": 16,
         "settings": {"temperatures": [0.25], "max_new_tokens": 48},
     },
 }
@@ -94,30 +96,24 @@ def main() -> None:
     parser.add_argument("--beside", type=Path, required=True, help="The other checkout.")
     parser.add_argument("--model", help="In place of the recipe's.")
     parser.add_argument("--steps", type=int, default=2)
-    parser.add_argument("--replies", type=int, help="In a step. By default the recipe's.")
-    parser.add_argument("--precisions", nargs="+", choices=["float32", "bf16"], default=["float32", "bf16"])
-    parser.add_argument("--samples_per_prompt", type=int, default=4, help="For this checkout.")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES, help="Each is a checkout and a precision.")
     parser.add_argument("--output", type=Path, default=Path("outputs/benchmark_recipes"))
     options = parser.parse_args()
     recipe = RECIPES[options.recipe]
-    replies = options.replies or recipe["replies"]
-    each = options.samples_per_prompt
-    checkouts = {
-        "other": (options.beside, {"per_device_train_batch_size": replies}),
-        f"this, {each} replies": (ROOT, {"per_device_train_batch_size": replies // each, "samples_per_prompt": each}),
-    }
     rows = prompts(options.recipe, options.prompts)
-    for precision in options.precisions:
-        for name, (checkout, sizes) in checkouts.items():
-            settings = {**recipe["settings"], **sizes, "max_steps": options.steps, "bf16": precision == "bf16"}
-            job = {"model": options.model or recipe["model"], "rows": rows, "settings": settings}
-            path = options.output / f"{options.recipe} {replies} {name} {precision}.json"
-            found = once(path, lambda checkout=checkout, job=job: run(checkout, job))  # type: ignore[misc]
-            marks = found["marks"]
-            speeds = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in pairwise(marks)]
-            speed = (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
-            figures = f"{speed:.1f} ({min(speeds):.1f} to {max(speeds):.1f}) | {found['memory'] / 1e9:.1f} GB"
-            print(f"| {options.recipe} | {name} | {precision} | {figures} |", flush=True)
+    for case in options.cases:
+        is_other = case.startswith("other")
+        settings = {**recipe["settings"], "max_steps": options.steps, "bf16": case.endswith("bf16")}
+        if is_other:
+            settings["per_device_train_batch_size"] = recipe["batch_size"]
+        job = {"model": options.model or recipe["model"], "rows": rows, "settings": settings}
+        path = options.output / f"{options.recipe} {case}.json"
+        found = once(path, partial(run, options.beside if is_other else ROOT, job))
+        marks = found["marks"]
+        speeds = [(after[1] - before[1]) / (after[0] - before[0]) for before, after in pairwise(marks)]
+        speed = (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
+        figures = f"{speed:.1f} ({min(speeds):.1f} to {max(speeds):.1f}) | {found['memory'] / 1e9:.1f} GB"
+        print(f"| {options.recipe} | {case} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

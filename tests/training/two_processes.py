@@ -34,7 +34,7 @@ CASES = {
     "checkpointing": {"activation_checkpointing": True},
     "full": {},
 }
-LAYOUTS = [("gpt2", False), ("gpt2", True), ("llama", True)]
+LAYOUTS = [("gpt2", False, "corpus"), ("gpt2", True, "corpus"), ("llama", True, "corpus"), ("llama", True, "particles")]
 
 
 def train(folder, case, batch_size, accumulation):
@@ -96,10 +96,11 @@ def interrupt_and_resume(folder):
     return results
 
 
-def sharded_step(folder, family, grouped, shard):
+def sharded_step(folder, family, grouped, source, shard):
     """The logits and the gradient of one batch, which every process has, and the logits after saving."""
     model = tiny.learned(family, "full")
-    trainer, batch = tiny.trainer(folder, model, tiny.rows(), temperatures=[0.6]), collate(tiny.rows(4))
+    trainer = tiny.trainer(folder, model, tiny.rows(), temperatures=[0.6], sample_source=source)
+    batch = collate(tiny.rows(4))
     if shard:
         mesh, body = init_device_mesh("cpu", (2,)), model.language_model.base_model
         for block in body.h if family == "gpt2" else body.layers:
@@ -117,7 +118,7 @@ def sharded_step(folder, family, grouped, shard):
     trainer.compute_loss(model, batch).backward()
     whole = {name: w.grad.full_tensor() if shard else w.grad for name, w in model.named_parameters()}
     weights = {name: w.full_tensor() if shard else w for name, w in model.state_dict().items()}
-    saved = folder / f"{family}-{grouped}-{shard}"
+    saved = folder / f"{family}-{grouped}-{source}-{shard}"
     if os.environ["RANK"] == "0":
         model.save_pretrained(saved, state_dict=weights)
     torch.distributed.barrier()
