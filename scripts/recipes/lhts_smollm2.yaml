@@ -1,9 +1,11 @@
-# model_cards/lhts-smollm2-135m-instruct. Give the prompts as --dataset. Rank 6 keeps the weights under 10 MB.
+# The first stage of model_cards/lhts-smollm2-135m-instruct. Give the prompts as --dataset. Rank 6 keeps the weights small.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 sample_source: model
 temperature_range: [0.5, 1.0]
 horizon: 16
 lora_rank: 6
+lookahead_rank: 64
+samples_per_prompt: 1
 learning_rate: 7.5e-4
 max_new_tokens: 40
 max_steps: 108

@@ -9,5 +9,5 @@ warmup_steps: 2
 bf16: true
 logging_steps: 2
 save_steps: 3
-save_total_limit: 40
+save_total_limit: 2
 elbo_steps: 0
