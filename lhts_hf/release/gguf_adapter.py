@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import takewhile
 from pathlib import Path
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import gguf
 import numpy as np
@@ -82,9 +82,9 @@ def placements(stock: Network, layers: Iterable[str], layout: Layout) -> dict[st
     """Where these layers of the stock model are in its GGUF file, by the tensor's name."""
     config = stock.config.get_text_config()
     names = gguf.get_tensor_name_map(_ARCHITECTURES[layout.architecture], config.num_hidden_layers)
-    found = {}
+    found: dict[str, Placement] = {}
     for name in layers:
-        layer = stock.get_submodule(name)
+        layer: Any = stock.get_submodule(name)
         rows = _row_order(name, layer.nf if isinstance(layer, Conv1D) else layer.out_features, config, layout.order)
         plain = name.replace("language_model.", "")  # in a model that also takes images
         block, _, own = plain.removeprefix("model.layers.").partition(".")

@@ -96,7 +96,7 @@ def _observe(network: Network, layer: nn.Module, sample: Sample, generator: torc
     The slope is Hutchinson's estimate of the Jacobian's diagonal. So nothing needs to be known of the norms and
     multipliers between the two, which differ by family.
     """
-    seen = []
+    seen: list[Tensor] = []
 
     def record(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         seen[:] = [inputs[0], output.detach().requires_grad_()]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -52,7 +53,7 @@ class Source:
         size = len(self.model.get_input_embeddings().weight)
         return ends if self.tokenizer is None else with_turn_ends(ends, self.tokenizer, size)
 
-    def prompts(self, given: Questions | None, options: PromptOptions, **reading: object) -> list[list[int]]:
+    def prompts(self, given: Questions | None, options: PromptOptions, **reading: Any) -> list[list[int]]:
         """The prompts to measure on. By default a chat model gets everyday questions, and another an empty prompt."""
         config = self.model.config
         if given is None and not (self.takes_chats or options.shapes_prompts):
