@@ -36,7 +36,7 @@ from lhts_hf.files import Json, write_text
 from lhts_hf.hub.card import show
 from lhts_hf.inference.gguf_library import GgufFile
 from lhts_hf.inference.torch_backend import TorchBackend
-from lhts_hf.release.commands import GGUF_ADAPTER, MODELFILE, for_gguf_adapter
+from lhts_hf.release.commands import GGUF_ADAPTER, GGUF_BASE, MODELFILE, for_gguf_adapter
 from lhts_hf.release.gguf_adapter import in_llama_cpp
 from lhts_hf.release.measuring import Sample
 from lhts_hf.release.source import Source
@@ -93,20 +93,14 @@ class Check:
         self.base = base.absolute()
         self.llm = llm
         self.folder = options.work.absolute() / base.stem
-        self.files = self.folder / "export"
+        self.files = options.work.absolute() / "export"
         self.store = Store(self.folder / "results.json")
         prompter, questions = read_questions(options.questions, PromptOptions(chat=True), limit=options.limit)
         self.chats = [prompter.row(question)["messages"] for question in questions]
         self.prompts = [prompt.tokens for prompt in llm.ask(prompter, questions)]
 
-    def _missing(self, sampler: str, count: int | None = None) -> list[int]:
-        return [row for row in range(len(self.prompts))[:count] if f"{sampler} {row}" not in self.store]
-
-    def export(self) -> None:
-        """The target ollama writes the file of gguf-adapter too."""
-        if "export" not in self.store:
-            export = export_model(self.llm, self.files, self.options.temperature, target="ollama", base_gguf=self.base)
-            self.store.keep("export", {"report": str(export)})
+    def _missing(self, sampler: str) -> list[int]:
+        return [row for row in range(len(self.prompts)) if f"{sampler} {row}" not in self.store]
 
     def sample_in_llama_server(self) -> None:
         source = Source(cast(TorchBackend, self.llm.backend).model, self.llm.tokenizer, self.options.temperature)
@@ -137,10 +131,12 @@ class Check:
         port = free_port()
         environment = {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "HOME": str(self.folder)}
         environment["OLLAMA_MODELS"] = str(self.folder / "models")
+        (self.files / GGUF_BASE).unlink(missing_ok=True)
+        (self.files / GGUF_BASE).symlink_to(self.base)  # where the Modelfile looks for it
         with serving([program, "serve"], port, "", self.folder / "ollama.log", **environment) as post:
             create = [program, "create", "lhts", "--file", str(self.files / MODELFILE)]
             subprocess.run(create, env={**os.environ, **environment}, check=True, capture_output=True)
-            for row in self._missing("Ollama", self.options.ollama_limit):
+            for row in self._missing("Ollama"):
                 settings = {"num_predict": self.options.max_new_tokens, "seed": row, "num_thread": 1, "num_ctx": 1024}
                 body = {"model": "lhts", "messages": self.chats[row], "stream": False, "logprobs": True}
                 reply = post("api/chat", {**body, "options": settings})
@@ -207,19 +203,18 @@ def main() -> None:
     parser.add_argument("--bases", type=Path, nargs="+", required=True)
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--myopic_temperature", type=float, default=0.45, help="The one that `lhts evaluate` chose.")
-    parser.add_argument("--limit", type=int, default=96)
-    parser.add_argument("--ollama_limit", type=int, help="Fewer questions for Ollama.")
+    parser.add_argument("--limit", type=int, default=48)
     parser.add_argument("--max_new_tokens", type=int, default=32)
     options = parser.parse_args()
     torch.set_num_threads(1)
     llm = LLM(options.model)
+    if not (options.work / "export" / GGUF_ADAPTER).exists():  # this target writes the file of gguf-adapter too
+        print(export_model(llm, options.work / "export", options.temperature, target="ollama"), end="\n\n", flush=True)
     for base in options.bases:
         check = Check(options, base, llm)
-        check.export()
         check.sample_in_llama_server()
         check.sample_in_ollama()
         check.score()
-        print(check.store["export"]["report"], end="\n\n")
         print("| Base | Sampler | Replies | Gain | Length | Repeated tokens |\n" + "|---" * 6 + "|")
         check.report()
 

@@ -108,7 +108,7 @@ def test_the_chat_template_puts_the_prefix_where_the_model_does(lead):
 
 @pytest.fixture
 def trained(tmp_path, base_folder):
-    trainer = tiny.trainer(tmp_path / "out", base_folder, parts={"peft_config": tiny.lora()})
+    trainer = tiny.trainer(tmp_path / "out", base_folder, parts={"peft_config": tiny.lora()}, length_policy="exact")
     trainer.train()
     trainer.save_model()
     return trainer.model.eval()

@@ -37,7 +37,7 @@ def hub(monkeypatch, tmp_path):
 @pytest.fixture
 def trainer(tmp_path, base_folder, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    settings = {"save_strategy": "steps", "save_steps": 2, "hub_model_id": "me/model"}
+    settings = {"save_strategy": "steps", "save_steps": 2, "hub_model_id": "me/model", "length_policy": "exact"}
     trainer = tiny.trainer("out", base_folder, parts={"peft_config": tiny.lora()}, **settings)
     trainer.train()
     trainer.save_model()
