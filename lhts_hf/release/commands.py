@@ -12,7 +12,7 @@ GGUF_ADAPTER = "adapter.gguf"
 GGUF_BASE = "base.gguf"
 GGUF_MERGED = "merged.gguf"
 MODELFILE = "Modelfile"
-HERE = Path()  # the folder, as its own card names it
+HERE = Path()  # the folder, as its own card names it. A card may be published, so it has no other path.
 
 
 class Usage(NamedTuple):
@@ -118,11 +118,15 @@ def for_peft(folder: Path, source: Source) -> Usage:
 def _making_base(folder: Path, base: Base) -> list[list[object]]:
     """The commands that convert the base model to GGUF."""
     is_local = Path(base.name).is_absolute()
-    weights = Path(base.name) if is_local else folder / "base"
+    weights = Path(base.name) if is_local and folder != HERE else folder / "base"
     convert = ["convert_hf_to_gguf.py", weights, "--outtype", "q8_0", "--outfile", folder / GGUF_BASE]
     revision = ["--revision", base.revision] if base.revision else []
     download = ["hf", "download", base.name, *revision, "--local-dir", weights, "--exclude", "*/*"]
     return [convert] if is_local else [download, convert]
+
+
+def _base_file(folder: Path, base: Base | Path) -> Path:
+    return base if isinstance(base, Path) and folder != HERE else folder / GGUF_BASE
 
 
 def _start_flags(source: Source) -> list[str]:
@@ -138,7 +142,7 @@ def _start_flags(source: Source) -> list[str]:
 def for_gguf_adapter(folder: Path, source: Source, base: Base | Path) -> Usage:
     """The commands for llama-server. `base` is the base model's GGUF file, or else the model to make one from."""
     steps = [] if isinstance(base, Path) else _making_base(folder, base)
-    model = base if isinstance(base, Path) else folder / GGUF_BASE
+    model = _base_file(folder, base)
     flags = [*sampling_flags(source.sampling_temperature), *_start_flags(source)]
     steps.append(["llama-server", "--model", model, "--lora", folder / GGUF_ADAPTER, *flags])
     text = _adapter_text(source)
@@ -152,7 +156,7 @@ def for_ollama(folder: Path, source: Source, base: Base | Path, needs_merging: b
     text = f"This is an adapter for T = {source.temperature:g}. The Modelfile holds its sampling settings."
     if needs_merging:
         text += " Ollama takes no adapter for this family, so llama.cpp merges it into the base model first."
-        model = base if isinstance(base, Path) else folder / GGUF_BASE
+        model = _base_file(folder, base)
         files = ["--model", model, "--lora", folder / GGUF_ADAPTER, "--output", folder / GGUF_MERGED]
         steps.append(["llama-export-lora", *files])
     elif not isinstance(base, Path):

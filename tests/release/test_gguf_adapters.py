@@ -49,6 +49,7 @@ def test_llama_cpp_with_the_adapter_is_the_model(tmp_path, lookahead_rank, is_gi
     used = base if is_given else tmp_path / "x/base.gguf"
     assert last[:7] == ["llama-server", "--model", str(used), "--lora", f"{tmp_path}/x/adapter.gguf", "--temp", "0.6"]
     assert ("convert_hf_to_gguf.py" in export.commands) != is_given
+    assert str(tmp_path) not in (tmp_path / "x/README.md").read_text(encoding="utf-8")
     if is_given:
         assert export.distances_in_llama_cpp.export["high"] < 1e-3
         assert export.distances_in_llama_cpp.myopic == pytest.approx(export.distances.myopic, rel=1e-2)
