@@ -77,12 +77,15 @@ class RowTokenizer:
     strict_limit: int | None = None
     split_input_ids: bool = True
     empty_prompt: list[int] = field(default_factory=list)
+    # A `prompt` by itself is then no table's cell: it may be blank, spell messages or end with the assistant's turn.
+    prompt_is_final: bool = False
     _logged: list[str] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def __call__(self, row: Row, where: str = "The data", remarks: Report | None = None) -> Iterator[dict[str, Any]]:
         """Tokenize a row of any layout. `where` names it in errors. Warnings go to `remarks`, or else to the log."""
         report = remarks or Report()
-        row = clean_row(row, where, Wanted(), report)
+        if not (self.prompt_is_final and row.keys() - {"tools", "chat_template_kwargs"} == {"prompt"}):
+            row = clean_row(row, where, Wanted(), report)
         empty = empty_column(row)
         is_useless = self.prompt_length is None and empty is not None and not row[empty]
         prompt, completion = ([], []) if is_useless else self._parts(row, where, report)

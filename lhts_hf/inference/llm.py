@@ -68,6 +68,7 @@ class LLM:
             max_length=_NO_LIMIT,
             prompt_length=_NO_LIMIT,
             empty_prompt=self.backend.empty_prompt,
+            prompt_is_final=True,
         )
 
     def generate(self, prompts: Questions, params: Params = None, **prompt_options: Any) -> list[Reply]:

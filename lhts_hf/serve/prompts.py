@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..data.chats import as_messages, as_tools
 from ..data.report import Report
 from ..data.templates import Chat
 from ..data.values import from_cell
@@ -66,12 +67,12 @@ def chat_prompt(llm: LLM, messages: list[Json], variables: Json, offered: Json) 
     if report.notes:
         raise ValueError(f"{_WHERE} cannot be met: {' '.join(report.notes)} Remove that, or serve another model.")
     try:
-        turns = [_for_template(message) for message in messages]
+        turns = as_messages([_for_template(message) for message in messages])
     except ValueError as error:
         raise ValueError(f"`messages` {error}.") from None
     row: Json = {"prompt": turns, "chat_template_kwargs": variables | offered}
     if "tools" in offered:
-        row["tools"] = row["chat_template_kwargs"].pop("tools")
+        row["tools"] = as_tools(row["chat_template_kwargs"].pop("tools"))
     prompt = llm.tokenize(row, _WHERE, report)
     opening = chat.render([{"role": "user", "content": "a"}], add_generation_prompt=True)
     remarks = [note[0].upper() + note[1:] for note in report.notes if "'tool_call_id'" not in note]

@@ -53,6 +53,17 @@ def test_text_has_its_bos_its_bytes_and_its_special_stops(template_bos):
         assert part.choices[0].logprobs.tokens[0] == "bytes:\\xe9"
 
 
+@pytest.mark.parametrize("text", ["\n\n", '[{"role":"user","content":"a"}]'])
+def test_a_text_is_read_as_it_is(server, text):
+    tokens = json.load(server.send({"prompt": text}, "/tokenize").getresponse())["tokens"]
+    assert tokens == [tiny.START, *TOKENIZER.encode(text)]
+
+
+def test_a_last_message_of_the_assistants_stays_in_the_prompt(server):
+    reply = server.chat([*CHAT, {"role": "assistant", "content": "yo"}])
+    assert reply.usage.prompt_tokens == len("u:hi$\na:yo$\na:")
+
+
 @pytest.mark.parametrize("option", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
 def test_each_truncation_acts(server, option):
     assert server.complete(**option).choices[0].text == server.complete(temperature=0).choices[0].text
