@@ -31,7 +31,7 @@ from lhts_hf.inference.torch_backend import best_device
 RELEASE = Path(__file__).parents[2] / "model_cards/lhts-text8"
 START = 0
 LENGTH = 127
-SHARDS = 64
+SHARDS = 40
 SHARD_ROWS = 16384
 SAMPLES = 4096
 CELL_SAMPLES = 256
@@ -45,14 +45,23 @@ class Run(NamedTuple):
     method: str  # "paper" or "default"
     batch: int = 512
     rate: float = 5e-4
-    steps: int = 2000
+    steps: int = 1200
     corpus: bool = False  # train on text8 itself, and not on samples of p
     temperature: float | None = None  # train for this one T, and not for 0.9 to 1.1
-    prefix_std: float = 0.0  # of the prefix vector at the start
+    prefix_std: float = 0.58  # of the prefix vector at the start. This is that of torch's `Linear(1, width)`.
     grid: bool = False  # also measure the paper's Figure 4
 
 
-RUNS: dict[str, Run] = {}
+BATCHES = (8, 32, 128, 512)
+RUNS = {
+    **{f"paper-{batch}": Run("paper", batch, grid=batch == 512) for batch in BATCHES},
+    **{f"default-{batch}": Run("default", batch, rate=1.5e-3, prefix_std=0) for batch in BATCHES},
+    "corpus": Run("paper", corpus=True, grid=True),
+    "zero-prefix": Run("paper", prefix_std=0),
+    "one-temperature": Run("paper", temperature=0.9),
+    "large-prefix": Run("paper", prefix_std=2.5, grid=True),
+    "long": Run("paper", steps=2400, grid=True),
+}
 
 
 def sample_shard(index: int, folder: Path) -> Tensor:
@@ -80,7 +89,7 @@ def sampled_batches(size: int, folder: Path) -> Iterator[Tensor]:
 def corpus_batches(size: int, text: Path) -> Iterator[Tensor]:
     """Windows of the text at random places, after the start token."""
     characters = text.read_text(encoding="utf-8").strip()
-    vocabulary = AutoTokenizer.from_pretrained(RELEASE).get_vocab()
+    vocabulary = AutoTokenizer.from_pretrained(RELEASE, trust_remote_code=False).get_vocab()
     windows = torch.tensor([vocabulary[character] for character in characters]).unfold(0, LENGTH, 1)
     generator = torch.Generator().manual_seed(0)
     while True:

@@ -1,49 +1,50 @@
 """The paper's Figure 2 on a small DDPM: likelihood against distance to held-out images, for LHTS and its baseline.
 
-The DDPM and each sampler's images are kept in the output folder, and a rerun does only what is missing. Once the DDPM
-is there, several processes can share the folder, each with its own --samplers. A run without that flag then reports.
+It runs on a CPU. The DDPM and each sampler's images are kept in the output folder, and a rerun does only what is
+missing. A run without --samplers measures them all, and reports.
 """
 
 import argparse
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from diffusers import DDPMPipeline
 from matplotlib.figure import Figure
 from safetensors.torch import load_file, save_file
-from small_ddpm import Pictures, load_pictures, new_classifier, random_crops, train_classifier, train_ddpm
+from small_ddpm import (
+    SCHEDULER,
+    Denoiser,
+    Pictures,
+    load_pictures,
+    new_classifier,
+    random_crops,
+    train_classifier,
+    train_ddpm,
+)
 from torch import Tensor
 
 from lhts_hf import LHTSDiffusionTrainer, LHTSDiffusionTrainingArguments
 from lhts_hf.evaluation.intervals import from_leave_one_out
 from lhts_hf.files import Json
 from lhts_hf.hub.card import show
-from lhts_hf.inference.torch_backend import best_device
 from lhts_hf.paper.diffusion.elbo import bits_per_dim, estimate_elbo
 from lhts_hf.paper.diffusion.pictures import as_picture
-from lhts_hf.paper.diffusion.pipelines import as_pipeline
 from lhts_hf.paper.diffusion.process import as_pixels
 from lhts_hf.paper.diffusion.sampling import sample_images
 
-DDPM_STEPS = 5000
-CLASSIFIER_STEPS = 1500
-FINETUNING_STEPS = 1000
-CROPS_PER_PICTURE = 12
-SAMPLES = 8192
+DDPM_STEPS = 4000
+CLASSIFIER_STEPS = 600
+FINETUNING_STEPS = 500
+CROPS_PER_PICTURE = 10
+SAMPLES = 4096
 GROUPS = 16
 
 
-class Finetune(NamedTuple):
-    temperature: float
-    clip: float = 0.5
-
-
-PSEUDO = {f"pseudo-temperature {scale:g}": scale for scale in (1, 0.99, 0.98, 0.96, 0.93, 0.9, 0.85)}
-FINETUNES = {f"T = {value:g}": Finetune(value) for value in (1, 0.997, 0.99, 0.97, 0.9)}
+PSEUDO = {f"pseudo-temperature {scale:g}": scale for scale in (1, 0.98, 0.96, 0.93, 0.9)}
+FINETUNES = {f"T = {value:g}": value for value in (1, 0.999, 0.997, 0.99)}
 SAMPLERS = [*PSEUDO, *FINETUNES]
 
 
@@ -53,28 +54,32 @@ def crops_of(pictures: Pictures) -> Tensor:
     return random_crops(pictures.images.repeat_interleave(CROPS_PER_PICTURE, 0))
 
 
-def finetune(pipeline: DDPMPipeline, images: Tensor, run: Finetune) -> DDPMPipeline:
-    """With Appendix A's learning rate and share of warm-up."""
-    settings: Json = {"long_horizon_temperature": run.temperature, "log_weight_clip": run.clip, "elbo_timesteps": 16}
-    settings |= {"max_steps": FINETUNING_STEPS, "per_device_train_batch_size": 256, "learning_rate": 2e-4}
+def load(folder: Path) -> DDPMPipeline:
+    denoiser = Denoiser()
+    denoiser.load_state_dict(load_file(folder / "denoiser.safetensors"))
+    return DDPMPipeline(denoiser, SCHEDULER)
+
+
+def finetune(images: Tensor, temperature: float, folder: Path) -> DDPMPipeline:
+    """A finetune with Appendix A's clip, batch, learning rate and share of warm-up."""
+    settings: Json = {"long_horizon_temperature": temperature, "log_weight_clip": 0.5, "elbo_timesteps": 8}
+    settings |= {"max_steps": FINETUNING_STEPS, "per_device_train_batch_size": 128, "learning_rate": 2e-4}
     settings |= {"lr_scheduler_type": "constant_with_warmup", "warmup_steps": 0.1, "logging_steps": 100}
-    settings |= {"save_strategy": "no", "disable_tqdm": True, "use_cpu": pipeline.device.type == "cpu"}
-    with tempfile.TemporaryDirectory() as folder:
-        args = LHTSDiffusionTrainingArguments(folder, score_cache_dir=folder, **settings)
-        trainer = LHTSDiffusionTrainer(pipeline, args, [as_picture(image) for image in images])
+    settings |= {"save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+    with tempfile.TemporaryDirectory() as output:
+        args = LHTSDiffusionTrainingArguments(output, score_cache_dir=str(folder), **settings)
+        trainer = LHTSDiffusionTrainer(load(folder), args, [as_picture(image) for image in images])
         trainer.train()
     return trainer.pipeline
 
 
 def measure(name: str, training: Pictures, folder: Path) -> None:
     """Save a sampler's images and their ELBOs under p. Each group of images has its own noise for the ELBO."""
-    reference = as_pipeline(folder / "p").to(best_device())
-    if name in PSEUDO:
-        images = sample_images(reference, range(SAMPLES), seed=0, pseudo_temperature=PSEUDO[name])
-    else:
-        model = finetune(as_pipeline(folder / "p").to(best_device()), crops_of(training), FINETUNES[name])
-        images = sample_images(model, range(SAMPLES), seed=0)
-    elbos = [estimate_elbo(reference, group, 32, seed) for seed, group in enumerate(images.chunk(GROUPS))]
+    reference = load(folder)
+    model = reference if name in PSEUDO else finetune(crops_of(training), FINETUNES[name], folder)
+    groups = np.split(np.arange(SAMPLES), GROUPS)
+    images = torch.cat([sample_images(model, group.tolist(), 0, None, PSEUDO.get(name, 1)) for group in groups])
+    elbos = [estimate_elbo(reference, group, 16, seed) for seed, group in enumerate(images.chunk(GROUPS))]
     save_file({"images": images.contiguous(), "elbos": torch.cat(elbos)}, folder / f"{name}.safetensors")
 
 
@@ -155,10 +160,9 @@ def main() -> None:
     training, held_out = load_pictures(options.pictures)
     if not (folder / "classifier.safetensors").exists():
         torch.manual_seed(0)
-        train_ddpm(training, DDPM_STEPS, best_device(), folder / "p")
-        torch.manual_seed(0)
-        classifier = train_classifier(training, CLASSIFIER_STEPS, best_device())
-        save_file(classifier.state_dict(), folder / "classifier.safetensors")
+        folder.mkdir(parents=True, exist_ok=True)
+        save_file(train_ddpm(training, DDPM_STEPS).state_dict(), folder / "denoiser.safetensors")
+        save_file(train_classifier(training, CLASSIFIER_STEPS).state_dict(), folder / "classifier.safetensors")
     for name in options.samplers or SAMPLERS:
         if not (folder / f"{name}.safetensors").exists():
             measure(name, training, folder)

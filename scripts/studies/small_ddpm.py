@@ -9,17 +9,20 @@ from typing import Any, NamedTuple
 import datasets
 import numpy as np
 import torch
-from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
-from diffusers.training_utils import EMAModel
+from diffusers import ConfigMixin, DDPMScheduler, ModelMixin
+from diffusers.configuration_utils import register_to_config
+from diffusers.models.embeddings import get_timestep_embedding
+from diffusers.models.unets.unet_2d import UNet2DOutput
 from torch import Tensor, nn
-from tqdm.auto import trange
 
-from lhts_hf.paper.diffusion.process import Process, as_pixels, predict
+from lhts_hf.paper.diffusion.process import as_pixels
 
 SIZE = 8
 HELD_OUT = 1000
 TIMESTEPS = 200
-BATCH = 1024
+BATCH = 256
+SCHEDULER: Any = DDPMScheduler(TIMESTEPS, beta_end=0.12, beta_schedule="scaled_linear", variance_type="fixed_large")
+_TIME_FEATURES = 32
 
 
 class Pictures(NamedTuple):
@@ -37,42 +40,66 @@ def load_pictures(path: Path) -> tuple[Pictures, Pictures]:
 
 def random_crops(images: Tensor) -> Tensor:
     """One crop of each image, mirrored half of the time."""
-    rows = torch.arange(len(images), device=images.device)
-    top, left = torch.randint(images.shape[-1] - SIZE + 1, (2, len(images)), device=images.device)
+    rows = torch.arange(len(images))
+    top, left = torch.randint(images.shape[-1] - SIZE + 1, (2, len(images)))
     crops = images.unfold(2, SIZE, 1).unfold(3, SIZE, 1)[rows, :, top, left]
-    return torch.where(torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5, crops.flip(-1), crops)
+    return torch.where(torch.rand(len(images), 1, 1, 1) < 0.5, crops.flip(-1), crops)
 
 
-def train_ddpm(pictures: Pictures, steps: int, device: torch.device, folder: Path) -> None:
-    """Train at a constant rate, and save the weights' moving average every 500 steps."""
-    blocks: Any = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2}
-    unet = UNet2DModel(SIZE, block_out_channels=(64, 96), layers_per_block=1, add_attention=False, **blocks)
-    nn.Module.to(unet, device)
-    scheduler = DDPMScheduler(TIMESTEPS, beta_end=0.12, beta_schedule="scaled_linear", variance_type="fixed_large")
-    signal = Process(scheduler).signal.float().to(device)[:, None, None, None]
-    weights = list(unet.parameters())
-    optimizer = torch.optim.AdamW(weights, 1e-3, betas=(0.9, 0.99), fused=True)
-    warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.01, total_iters=100)
-    average = EMAModel(weights, decay=0.998, foreach=True)
-    images = pictures.images.to(device)
-    for step in trange(1, steps + 1, desc="DDPM", mininterval=10):
-        pixels = as_pixels(random_crops(images[torch.randint(len(images), (BATCH,), device=device)]))
-        timesteps = torch.randint(TIMESTEPS, (BATCH,), device=device)
+class Denoiser(ModelMixin, ConfigMixin):
+    """The exact prediction of the noise if the images were Gaussian, and an MLP that corrects it.
+
+    It works along the images' principal axes, scaled to unit variance, which lets it learn in a minute on a CPU.
+    """
+
+    @register_to_config
+    def __init__(self, sample_size: int = SIZE, in_channels: int = 3, out_channels: int = 3, width: int = 256) -> None:
+        super().__init__()
+        size = in_channels * sample_size**2
+        for name, shape in (("centre", (size,)), ("variances", (size,)), ("axes", (size, size))):
+            self.register_buffer(name, torch.zeros(shape))
+        self.time = nn.Linear(_TIME_FEATURES, width)
+        self.first = nn.Linear(2 * size, width)
+        self.middle = nn.Sequential(nn.SiLU(), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
+        self.last = nn.Linear(width, 2 * size)
+        for weight in self.last.parameters():
+            nn.init.zeros_(weight)
+
+    def fit_gaussian(self, pixels: Tensor) -> None:
+        self.centre = pixels.flatten(1).mean(0)
+        variances, axes = torch.linalg.eigh(pixels.flatten(1).double().T.cov())
+        self.variances = variances.float()
+        self.axes = axes.float().contiguous()
+
+    def forward(self, noisy: Tensor, timesteps: Tensor) -> UNet2DOutput:
+        timesteps = timesteps.reshape(-1)
+        signal = SCHEDULER.alphas_cumprod[timesteps][:, None]
+        spread = (signal * self.variances + 1 - signal).sqrt()
+        white = (noisy.flatten(1) - signal.sqrt() * self.centre) @ self.axes / spread
+        with torch.autocast("cpu", torch.bfloat16):
+            hidden = self.first(torch.cat([white, white.abs() - 0.8], 1))
+            hidden = hidden + self.time(get_timestep_embedding(timesteps, _TIME_FEATURES, max_period=TIMESTEPS))
+            gain, shift = self.last(nn.functional.silu(hidden + self.middle(hidden))).float().chunk(2, 1)
+        noise = ((1 - signal).sqrt() * white + (signal * self.variances).sqrt() * (gain * white + shift)) / spread
+        return UNet2DOutput((noise @ self.axes.T).view(noisy.shape))
+
+
+def train_ddpm(pictures: Pictures, steps: int) -> Denoiser:
+    denoiser = Denoiser()
+    denoiser.fit_gaussian(as_pixels(random_crops(pictures.images.repeat(10, 1, 1, 1))))
+    optimizer = torch.optim.AdamW(denoiser.parameters(), 2e-3, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+    for _ in range(steps):
+        pixels = as_pixels(random_crops(pictures.images[torch.randint(len(pictures.images), (BATCH,))]))
+        timesteps = torch.randint(TIMESTEPS, (BATCH,))
         noise = torch.randn_like(pixels)
-        noisy = signal[timesteps].sqrt() * pixels + (1 - signal[timesteps]).sqrt() * noise
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-            output = predict(unet, noisy, timesteps)
-        nn.functional.mse_loss(output, noise).backward()
-        nn.utils.clip_grad_norm_(weights, 1.0)
+        nn.functional.mse_loss(
+            denoiser(SCHEDULER.add_noise(pixels, noise, timesteps), timesteps).sample, noise
+        ).backward()
         optimizer.step()
-        warm_up.step()
+        schedule.step()
         optimizer.zero_grad()
-        average.step(weights)
-        if step % 500 == 0 or step == steps:
-            average.store(weights)
-            average.copy_to(weights)
-            DDPMPipeline(unet, scheduler).save_pretrained(folder)
-            average.restore(weights)
+    return denoiser
 
 
 def new_classifier() -> nn.Sequential:
@@ -83,14 +110,14 @@ def new_classifier() -> nn.Sequential:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
 
 
-def train_classifier(pictures: Pictures, steps: int, device: torch.device) -> nn.Sequential:
-    classifier = new_classifier().to(device)
-    optimizer = torch.optim.AdamW(classifier.parameters(), 2e-3, weight_decay=0.05)
+def train_classifier(pictures: Pictures, steps: int) -> nn.Sequential:
+    classifier = new_classifier()
+    optimizer = torch.optim.AdamW(classifier.parameters(), 3e-3, weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
-    images, labels = (part.to(device) for part in pictures)
     for _ in range(steps):
-        rows = torch.randint(len(images), (BATCH // 2,), device=device)
-        nn.functional.cross_entropy(classifier(as_pixels(random_crops(images[rows]))), labels[rows]).backward()
+        rows = torch.randint(len(pictures.images), (BATCH // 2,))
+        logits = classifier(as_pixels(random_crops(pictures.images[rows])))
+        nn.functional.cross_entropy(logits, pictures.labels[rows]).backward()
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
