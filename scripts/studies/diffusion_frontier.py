@@ -35,7 +35,7 @@ from lhts_hf.paper.diffusion.pictures import as_picture
 from lhts_hf.paper.diffusion.process import as_pixels
 from lhts_hf.paper.diffusion.sampling import sample_images
 
-DDPM_STEPS = 4000
+DDPM_STEPS = 3000
 CLASSIFIER_STEPS = 600
 FINETUNING_STEPS = 500
 CROPS_PER_PICTURE = 10
