@@ -1,7 +1,7 @@
 """The paper's section 6.2 on the character model: Algorithm 1 as published, beside our default estimator and model.
 
 Each run's result is kept in the output folder, and a rerun does only what is missing. Several processes can share the
-folder, each with its own --runs. scripts/figures/plot_algorithm_1.py turns the folder into tables and pictures.
+folder, each with its own --runs. plot_algorithm_1.py turns the folder into tables and pictures.
 """
 
 import argparse
@@ -55,7 +55,7 @@ class Run(NamedTuple):
 BATCHES = (8, 32, 128, 512)
 RUNS = {
     **{f"paper-{batch}": Run("paper", batch, grid=batch == 512) for batch in BATCHES},
-    **{f"default-{batch}": Run("default", batch, rate=1.5e-3, prefix_std=0) for batch in BATCHES},
+    **{f"default-{batch}": Run("default", batch, rate=1.5e-3, prefix_std=0, grid=batch == 512) for batch in BATCHES},
     "corpus": Run("paper", corpus=True, grid=True),
     "zero-prefix": Run("paper", prefix_std=0),
     "one-temperature": Run("paper", temperature=0.9),
