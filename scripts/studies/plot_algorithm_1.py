@@ -13,7 +13,7 @@ from lhts_hf.hub.card import show
 
 COLORS = {"paper": "#0072b2", "default": "#d55e00", "myopic": "#555555"}
 LABELS = {"paper": "Algorithm 1", "default": "our default"}
-TEXT = {"log_likelihood": 3, "distinct_16": 2, "repetition_4": 3}  # with their digits
+TEXT = {"log_likelihood": 3, "distinct_8": 2, "repetition_4": 3}  # with their digits
 
 
 def gain(at: Json, temperature: str, myopic: Json) -> Json | None:
@@ -59,9 +59,9 @@ def plot_extrapolation(axes: Axes, grids: dict[str, Json]) -> None:
 
 def plot_variety(axes: Axes, grids: dict[str, Json], myopic: Json) -> None:
     for method, grid in {"myopic": myopic["grid"], **grids}.items():
-        columns = ([own[name]["value"] for own in grid.values()] for name in ("log_likelihood", "distinct_16"))
+        columns = ([own[name]["value"] for own in grid.values()] for name in ("log_likelihood", "distinct_8"))
         axes.plot(*columns, "o-" if method == "myopic" else "o", color=COLORS[method], markersize=3)
-    axes.set(xlabel="log p, nats a character", ylabel="distinct 16-grams", title="with myopic temperature on top")
+    axes.set(xlabel="log p, nats a character", ylabel="distinct 8-grams", title="with myopic temperature on top")
 
 
 def main() -> None:
@@ -70,10 +70,10 @@ def main() -> None:
     folder = parser.parse_args().folder
     results = {path.stem: json.loads(path.read_bytes()) for path in sorted(folder.glob("*.json"))}
     myopic = results.pop("myopic")
-    print("| | gain at 0.9 | at 1 | at 1.1 | log p at 0.9 | distinct | rep-4 | log p at 1.1 |")
+    print("| | gain at 0.9 | at 1.1 | log p at 0.9 | distinct | rep-4 | log p at 1.1 |")
     for name, result in results.items():
         at = result["at"]
-        gains = " | ".join(show(gain(at, temperature, myopic), 3) for temperature in ("0.9", "1.0", "1.1"))
+        gains = " | ".join(show(gain(at, temperature, myopic), 3) for temperature in ("0.9", "1.1"))
         print(f"| {name} | {gains} | {text_cells(at['0.9'])} | {show(at.get('1.1', {}).get('log_likelihood'), 3)} |")
     for temperature, figures in myopic["sweep"].items():
         print(f"| myopic {temperature} | ELBO at 0.9 {show(figures['elbo 0.9'], 3)} | {text_cells(figures)} |")
