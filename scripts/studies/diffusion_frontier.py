@@ -43,8 +43,8 @@ SAMPLES = 4096
 GROUPS = 16
 
 
-PSEUDO = {f"pseudo-temperature {scale:g}": scale for scale in (1, 0.98, 0.96, 0.93, 0.9)}
-FINETUNES = {f"T = {value:g}": value for value in (1, 0.999, 0.997, 0.99)}
+PSEUDO = {f"pseudo-temperature {scale:g}": scale for scale in (1, 0.96, 0.9)}
+FINETUNES = {f"T = {value:g}": value for value in (1, 0.997, 0.99)}
 SAMPLERS = [*PSEUDO, *FINETUNES]
 
 
