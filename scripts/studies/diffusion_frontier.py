@@ -43,7 +43,7 @@ SAMPLES = 4096
 GROUPS = 16
 
 
-PSEUDO = {f"pseudo-temperature {scale:g}": scale for scale in (1, 0.96, 0.9)}
+PSEUDO = {f"pseudo-temperature {scale:g}": scale for scale in (1, 0.992, 0.979, 0.96)}
 FINETUNES = {f"T = {value:g}": value for value in (1, 0.997, 0.99)}
 SAMPLERS = [*PSEUDO, *FINETUNES]
 
