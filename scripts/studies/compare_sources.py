@@ -1,16 +1,12 @@
 """Sample sources at equal compute, on a model that is small enough for the intervals to separate.
 
 Compute is counted as it is spent, in tokens through the network, the teacher's included. A pass with gradients counts
-twice. Each recipe is trained at each learning rate. The rate is picked on half of the held-out prompts, and the other
-half is reported. Results are kept in the output folder as they come, and a rerun does only what is missing.
+twice. Results are kept in the output folder as they come, and a rerun does only what is missing.
 """
 
 import argparse
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from itertools import product
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +28,7 @@ RELEASE = Path(__file__).parents[2] / "model_cards/lhts-text8"
 T = 0.5
 PROMPT = 16
 LENGTH = 48
-HELD_OUT = 1024
+HELD_OUT = 512
 POOL_COST = 400  # about what making a pool of 8 costs, and training on it once
 EPOCH_COST = 300
 
@@ -41,17 +37,15 @@ STORED: Json = {"sample_source": "particles", "per_device_train_batch_size": 4, 
 FRESH: Json = {**STORED, "fresh_pools": True}
 # Each recipe's stages, which share its budget equally.
 RECIPES: dict[str, list[Json]] = {
-    "myopic samples, horizon 3": [{"sample_source": "myopic", "per_device_train_batch_size": 32, "lookahead_rank": 0}],
     "own samples, 1 reply": [{**OWN, "per_device_train_batch_size": 32, "samples_per_prompt": 1}],
     "own samples, 4 replies": [OWN],
-    "own samples, 8 replies": [{**OWN, "per_device_train_batch_size": 4, "samples_per_prompt": 8}],
-    "own samples, 4 replies, whole horizon": [{**OWN, "horizon": LENGTH}],
     "own samples, 4 replies, lookahead term": [{**OWN, "lookahead_rank": 64}],
     "stored pools, 1 epoch": [STORED],
     "stored pools, 4 epochs": [{**STORED, "epochs": 4}],
     "fresh pools": [FRESH],
     "stored pools, then own samples": [STORED, OWN],
 }
+DEFAULT = "own samples, 4 replies"
 
 
 class Budget(TrainerCallback):
@@ -87,10 +81,7 @@ def load(text: Path) -> tuple[LHTSForCausalLM, list[list[int]], list[list[int]]]
 
 
 def measure(model: LHTSForCausalLM, prompts: list[list[int]], params: SamplingParams) -> Json:
-    sampler = ElboSampler(model.eval(), None, LENGTH, ignore_eos=True, batch_size=256)
-    samples = (
-        sampler.sample_particles(prompts, params, 0.0) if params.num_particles else sampler.sample(prompts, params)
-    )
+    samples = ElboSampler(model.eval(), None, LENGTH, ignore_eos=True, batch_size=256).sample(prompts, params)
     return {"elbo": samples.elbo(T, 0).tolist(), **text_figures(samples, len(prompts))}
 
 
@@ -118,40 +109,34 @@ def trained(text: Path, recipe: str, tokens: int, rate: float) -> Json:
     return measure(model, held_out, SamplingParams(long_horizon_temperature=T))
 
 
-def untrained(text: Path, params: SamplingParams) -> Json:
+def myopic(text: Path, temperature: float) -> Json:
     model, _, held_out = load(text)
-    return measure(model, held_out, params)
-
-
-def on_first_half(result: Json) -> float:
-    return float(np.mean(result["elbo"][::2]))
+    return measure(model, held_out, SamplingParams(sampler="myopic", temperature=temperature))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="330,000 characters of text8.")
-    parser.add_argument("--tokens", type=int, default=400_000)
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 3e-3])
-    parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--tokens", type=int, default=120_000)
+    parser.add_argument("--rate", type=float, default=3e-3)
     parser.add_argument("--output", type=Path, default=Path("outputs/compare_sources"))
     options = parser.parse_args()
-    samplers = {f"myopic {value}": SamplingParams(sampler="myopic", temperature=value) for value in (0.4, 0.45, T)}
-    samplers["8 particles"] = SamplingParams(long_horizon_temperature=T, num_particles=8, length_policy="exact")
-    work = {name: partial(untrained, options.text, params) for name, params in samplers.items()}
-    for recipe, rate in product(RECIPES, options.rates):
-        work[f"{recipe} at {rate:g}"] = partial(trained, options.text, recipe, options.tokens, rate)
-    with ProcessPoolExecutor(options.processes, get_context("spawn")) as pool:
-        jobs = {name: pool.submit(once, options.output / f"{name}.json", job) for name, job in work.items()}
-        results = {name: job.result() for name, job in jobs.items()}
-
-    def best(names: list[str]) -> str:
-        return max(names, key=lambda name: on_first_half(results[name]))
-
-    baseline = results[best([name for name in samplers if name.startswith("myopic")])]
-    for name in [*samplers, *(best([f"{recipe} at {rate:g}" for rate in options.rates]) for recipe in RECIPES)]:
-        result = results[name]
-        gain = mean(np.subtract(result["elbo"], baseline["elbo"])[1::2])
-        print(f"| {name} | {show(gain)} | {show(result['log_likelihood'])} | {show(result['repetition_4'], 3)} |")
+    folder = options.output / f"{options.tokens} at {options.rate:g}"
+    results = {
+        f"myopic {value}": once(folder / f"myopic {value}.json", partial(myopic, options.text, value))
+        for value in (0.45, T)
+    }
+    baseline = max((result["elbo"] for result in results.values()), key=np.mean)
+    for recipe in RECIPES:
+        results[recipe] = once(
+            folder / f"{recipe}.json", partial(trained, options.text, recipe, options.tokens, options.rate)
+        )
+    print("| | gain | over the default | log p/character | rep-4 |")
+    for name, result in results.items():
+        gains = [show(mean(np.subtract(result["elbo"], other))) for other in (baseline, results[DEFAULT]["elbo"])]
+        print(
+            f"| {name} | {' | '.join(gains)} | {show(result['log_likelihood'])} | {show(result['repetition_4'], 3)} |"
+        )
 
 
 if __name__ == "__main__":
