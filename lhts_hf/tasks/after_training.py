@@ -59,10 +59,11 @@ def accuracy_verdict(llm: LLM, task: Task, temperature: float, max_new_tokens: i
     before, after = scores
     change = difference(after, before, groups)
     outcome = "rose" if change["low"] > 0 else "fell" if change["high"] < 0 else "is not shown to have changed"
+    shares = [percent(dict(share(own, groups))) for own in scores]
     cut_off = sum(reply.finish_reason == "length" for reply in replies)
     return (
-        f"Accuracy {outcome}: {points(change, ' points')}, from {percent(share(before, groups))} for the base model to "
-        f"{percent(share(after, groups))} at T = {temperature:g}. That is greedy decoding on {len(prompts)} held-out "
+        f"Accuracy {outcome}: {points(dict(change), ' points')}, from {shares[0]} for the base model to "
+        f"{shares[1]} at T = {temperature:g}. That is greedy decoding on {len(prompts)} held-out "
         f"questions, marked as {task.marker.name}, with 95% intervals. "
         f"{cut_off} of the trained model's replies were cut off at {length} tokens."
     )

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from ..core.weights import find_segments
 from ..data.preparing import collate
-from ..data.tokenizing import IGNORED, TEMPERATURE
+from ..data.tokenizing import IGNORED, TEMPERATURE, Row
 from ..lm.decode_vocabulary import is_end
 from ..lm.model_prefix import Prompts, Rows, add_start_tokens, check_context, check_position_ids, pad_left, positions_of
 from ..lm.model_temperatures import as_temperatures
@@ -107,7 +107,7 @@ class BatchMaker:
 
     def _with_replies(self, inputs: Collated, temperatures: Tensor, is_wanted: Tensor, owners: Tensor) -> Batch:
         """A batch of rows that hold their replies already."""
-        labels = inputs.get("labels", inputs["input_ids"])
+        labels: Tensor = inputs.get("labels", inputs["input_ids"])
         if ((labels != IGNORED) & (labels != inputs["input_ids"])).any():
             raise ValueError("The collator's `labels` must equal `input_ids`, unshifted, or be -100.")
         rows = add_start_tokens(inputs["input_ids"], _mask(inputs), self.model.config.start_token_id)
@@ -156,7 +156,7 @@ class BatchMaker:
         return self.pool_maker.pools(self.scorer.reference(), prompts.at(temperatures), seeds)
 
     def _from_pools(self, pools: list[StoredPool], is_wanted: Tensor) -> Batch:
-        rows = []
+        rows: list[Row] = []
         owners = []
         shares = []
         for index, pool in enumerate(pools):

@@ -110,7 +110,7 @@ class Plan:
         settings = f'`sample_source="{source.name}"`, T {temperatures}, {reach}'
         return f"Training on {source.summary} ({settings}), because {reason}. {other}".strip()
 
-    def tokenized(self, data: object, endless: bool = False) -> Any:
+    def tokenized(self, data: Any, endless: bool = False) -> Any:
         """A data set, or a dict of them, as this run reads it."""
         if data is None:
             return None

@@ -69,6 +69,7 @@ class LHTSTrainer(LanguageModelTrainer):
 
     loss_is_scaled_for_ga = True
     train_dataset: Any
+    _signature_columns: Any
 
     def __init__(
         self,
@@ -109,8 +110,9 @@ class LHTSTrainer(LanguageModelTrainer):
             fuse_activations(network)
         if args.learning_rate is None:
             args.learning_rate = source.lora_learning_rate if model.config.kind == "adapter" else _FULL_LEARNING_RATE
-        if args.accelerator_config.dispatch_batches is None:  # dispatching joins batches, whose widths differ
-            args.accelerator_config.dispatch_batches = False
+        accelerating: Any = args.accelerator_config
+        if accelerating.dispatch_batches is None:  # dispatching joins batches, whose widths differ
+            accelerating.dispatch_batches = False
         collator = CollatorWithPools(data_collator or collate)
         super().__init__(model, args, collator, self.plan.rows, eval_dataset, tokenizer, **kwargs)
         self._follow_plan()
@@ -145,7 +147,7 @@ class LHTSTrainer(LanguageModelTrainer):
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
-        self._signature_columns: list[str] = list(dict.fromkeys([*self._signature_columns, *POOL_COLUMNS]))
+        self._signature_columns = list(dict.fromkeys([*self._signature_columns, *POOL_COLUMNS]))
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
         known = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]

@@ -57,6 +57,8 @@ def test_a_run_killed_at_any_moment_resumes_to_the_same_weights(tmp_path):
 def test_a_full_finetune_resumes_against_the_original_reference(tmp_path, family, data, settings, start):
     rows = data and datasets.Dataset.from_list(tiny.rows())
     rows = rows.to_iterable_dataset() if data == "stream" else rows
+    if "num_particles" in settings:  # pools that were made again, in other batches, would differ by rounding
+        settings = {**settings, "score_cache_dir": str(tmp_path)}
     unbroken = tiny.trainer(tmp_path / "a", tiny.base(family), rows, **SAVING, **settings)
     unbroken.train()
     checkpoint = str(tmp_path / "a/checkpoint-2")
