@@ -5,32 +5,38 @@ from pathlib import Path
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from ..files import Json
 from ..lm.load_base import bars_if_slow
 from ..lm.load_start_token import sample_chat
 from ..lm.model_network import Network
 
+_OLD_LAYER_TYPES = {"full_attention": "attention", "linear_attention": "mamba"}
 _SAMPLE = " It's 12.5 km,\n\n  café 東京"
 
 
-def _add_old_rope_keys(path: Path) -> None:
-    """Repeat a config's RoPE settings under the keys of transformers 4, which would silently take its defaults."""
-    config = json.loads(path.read_bytes())
+def _old_settings(config: Json) -> Json:
+    """Settings of a model's config as transformers 4 spells them. Without those of RoPE, it silently takes defaults."""
+    old: Json = {}
+    if config["model_type"] == "granitemoehybrid":
+        old["layer_types"] = [_OLD_LAYER_TYPES.get(kind, kind) for kind in config["layer_types"]]
     rope = dict(config.get("rope_parameters") or {})
     if "rope_theta" not in rope:
-        return
+        return old
     is_neox = config["model_type"] == "gpt_neox"
-    config["rotary_emb_base" if is_neox else "rope_theta"] = rope.pop("rope_theta")
+    old["rotary_emb_base" if is_neox else "rope_theta"] = rope.pop("rope_theta")
     if "partial_rotary_factor" in rope:
-        config["rotary_pct" if is_neox else "partial_rotary_factor"] = rope.pop("partial_rotary_factor")
+        old["rotary_pct" if is_neox else "partial_rotary_factor"] = rope.pop("partial_rotary_factor")
     if rope.get("rope_type", "default") != "default":
-        config["rope_scaling"] = rope
-    path.write_text(json.dumps(config, indent=2), encoding="utf-8")
+        old["rope_scaling"] = rope
+    return old
 
 
 def save_stock_model(network: Network, folder: Path) -> None:
     with bars_if_slow():
         network.save_pretrained(folder)
-    _add_old_rope_keys(folder / "config.json")
+    path = folder / "config.json"
+    config = json.loads(path.read_bytes())
+    path.write_text(json.dumps(config | _old_settings(config), indent=2), encoding="utf-8")
 
 
 def _behaviour(tokenizer: PreTrainedTokenizerBase) -> list[object]:

@@ -7,6 +7,7 @@ then run on the file that the converter makes. The converter needs the package s
 """
 
 import argparse
+import json
 import logging
 import tempfile
 import warnings
@@ -16,10 +17,11 @@ from typing import Any
 import conversion
 import gguf
 import torch
-from model_families import tiny_model
+from model_families import SETTINGS, tiny_model
 from peft import LoraConfig
 
 from lhts_hf import LHTSForCausalLM, export_model
+from lhts_hf.files import Json
 from lhts_hf.hub.card import show
 from lhts_hf.hub.stock_files import save_stock_model
 from lhts_hf.release.commands import GGUF_ADAPTER
@@ -28,26 +30,43 @@ from lhts_hf.release.measuring import Meter
 from lhts_hf.training.model_setup import prepare_model
 
 TEMPERATURE = 0.5
+# What llama.cpp takes for granted of a family, since its released models have it.
+_WIDE_WINDOW = {"sliding_window": 64}
+AS_RELEASED: dict[str, Json] = {
+    **dict.fromkeys(("mistral", "mixtral", "phi3", "starcoder2"), _WIDE_WINDOW),
+    "cohere2": {"rotary_pct": 1.0},
+    "exaone4": {"sliding_window": None, "layer_types": ["full_attention"] * 4},
+    "gemma2": {"query_pre_attn_scalar": 16},
+    "gemma3_text": {"query_pre_attn_scalar": 16},
+    "gpt2": {"n_ctx": 64, "n_inner": 128},
+    "gpt_bigcode": {"n_inner": 128},
+    "phi": {"intermediate_size": 128},
+    "qwen3_moe": {"norm_topk_prob": True},
+}
 
 
 def convert(folder: Path, path: Path) -> None:
     """Run the converter, with a made-up vocabulary in place of a tokenizer."""
-    settings = conversion.ModelBase.load_hparams(folder, False)
+    settings = json.loads((folder / "config.json").read_bytes())
+    vocabulary = {f"t{index}": index for index in range(settings["vocab_size"])}
+    (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}, "added_tokens": []}))
     converter: Any = conversion.get_model_class(settings["architectures"][0])(
-        folder, gguf.LlamaFileType.ALL_F32, path, eager=True
+        folder, gguf.LlamaFileType.ALL_F32, path, eager=True, hparams=settings
     )
 
     def set_vocab() -> None:
         converter.gguf_writer.add_tokenizer_model("gpt2")
         converter.gguf_writer.add_tokenizer_pre("gpt-2")
-        converter.gguf_writer.add_token_list([f"t{index}" for index in range(converter.hparams["vocab_size"])])
+        converter.gguf_writer.add_token_list(list(vocabulary))
         converter.gguf_writer.add_token_merges(["t 1"])
 
     converter.set_vocab = set_vocab
     converter.write()
+    (folder / "tokenizer.json").unlink()
 
 
 def check(family: str, folder: Path) -> str:
+    SETTINGS[family] = SETTINGS.get(family, {}) | AS_RELEASED.get(family, {})
     save_stock_model(tiny_model(family), folder / "base")
     convert(folder / "base", folder / "base.gguf")
     model = LHTSForCausalLM.from_base(folder / "base")
