@@ -43,7 +43,7 @@ def test_the_guide_goes_from_try_to_ship(model):
     assert json.loads(Path("outputs/adapter/adapter_config.json").read_bytes())["peft_type"] == "LORA"
 
 
-def test_the_readmes_examples_run(model, capsys):
+def test_the_readmes_examples_run(model):
     (code,) = examples("README.md", "python", model)
     assert len([line for line in code.splitlines() if line]) == 3
     exec(code, {})
@@ -56,7 +56,7 @@ def test_the_readmes_examples_run(model, capsys):
     assert Path("outputs/adapter/adapter_model.safetensors").exists()
 
 
-def test_the_sampler_that_the_architecture_page_adds_works_everywhere(model, capsys):
+def test_the_sampler_that_the_architecture_page_adds_works_everywhere(model):
     (code,) = examples("docs/architecture.md", "python")
     assert len(code.splitlines()) <= 20
     try:
@@ -64,8 +64,15 @@ def test_the_sampler_that_the_architecture_page_adds_works_everywhere(model, cap
         llm = LLM(model)
         near, beam = (llm.generate("ab", SamplingParams(sampler=s, max_new_tokens=8))[0] for s in ("near", "beam"))
         assert 8 <= near.rows < beam.rows
-        main(["generate", "--model", model, "--prompt", "ab", "--sampler", "near", "--max_new_tokens", "8"])
-        assert near.text in capsys.readouterr().out
+        main(
+            [
+                "generate",
+                "--model",
+                model,
+                *shlex.split("--prompt ab --sampler near --max_new_tokens 8 --output a.jsonl"),
+            ]
+        )
+        assert json.loads(Path("a.jsonl").read_bytes())["reply"] == near.text
         rows = [{"question": question, "answer": "a"} for question in ("ab", "c")]
         task = evaluate_task(llm, rows, samplers=["greedy", "near"], max_new_tokens=8)
         assert task.items[0]["replies"]["near"]["text"] == near.text
