@@ -95,11 +95,15 @@ def frechet(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.square(first.mean(0) - second.mean(0)).sum() + sum(map(np.trace, covariances)) - 2 * shared)
 
 
-def distances(images: Tensor, real: Tensor, encode: Callable[[Tensor], Tensor]) -> np.ndarray:
-    """The distance, and its values with a group of samples and a group of held-out pictures left out."""
-    with torch.no_grad():
-        sides = [without_each_group(encode(as_pixels(side)).double().numpy()) for side in (images, real)]
-    return np.array([frechet(*pair) for pair in zip(*sides, strict=True)])
+def distances(saved: dict[str, Json], real: Tensor, encode: Callable[[Tensor], Tensor]) -> dict[str, np.ndarray]:
+    """Each sampler's distance, and its values with a group of samples and a group of held-out pictures left out."""
+
+    @torch.no_grad()
+    def features(images: Tensor) -> list[np.ndarray]:
+        return without_each_group(torch.cat([encode(as_pixels(part)) for part in images.split(512)]).double().numpy())
+
+    held_out = features(real)
+    return {name: np.array([*map(frechet, features(own["images"]), held_out)]) for name, own in saved.items()}
 
 
 def interval(values: np.ndarray, digits: int = 3) -> str:
@@ -120,7 +124,8 @@ def plot(bits: Json, by_features: dict[str, Json], path: Path) -> None:
             margins = [from_leave_one_out(row[0], row[1:])["high"] - row[0] for row in y]
             axes.errorbar(x[:, 0], y[:, 0], margins, fmt="o-", color=color, markersize=4, elinewidth=0.6, label=label)
             for name, point in zip(names, zip(x[:, 0], y[:, 0], strict=True), strict=True):
-                axes.annotate(name.split()[-1], point, (4, 4), textcoords="offset points", size=7, color=color)
+                offset = (4, 4) if name in PSEUDO else (4, -10)
+                axes.annotate(name.split()[-1], point, offset, textcoords="offset points", size=7, color=color)
         axes.set(xlabel="bits/dim under p (likelier to the right)", ylabel=f"Fréchet distance, {features}")
         axes.invert_xaxis()
         axes.legend()
@@ -137,7 +142,7 @@ def report(held_out: Pictures, folder: Path) -> None:
         for name, own in saved.items()
     }
     by_features = {
-        features: {name: distances(own["images"], real, encode) for name, own in saved.items()}
+        features: distances(saved, real, encode)
         for features, encode in {"classifier": classifier[:-1], "pixels": torch.nn.Flatten()}.items()
     }
     print("| | bits/dim | change from p |", *(f"{name} | less pseudo-temperature's |" for name in by_features))
