@@ -24,7 +24,7 @@ def refusal(command, capsys):
         ("serve", "fastapi", "serve.api", "serve"),
         ("playground", "fastapi", "serve.playground.app", "playground"),
         ("harness --tasks x", "lm_eval.api.registry", "harness", "harness"),
-        ("evaluate boolq", "lm_eval", "paper.benchmarks.helm", "harness"),
+        ("evaluate boolq", "rouge_score.rouge_scorer", "paper.benchmarks.helm", "harness"),
         ("evaluate mauve", "mauve", "paper.benchmarks.mauve_score", "mauve"),
         ("train diffusion --dataset x", "diffusers", "paper.diffusion.trainer", "diffusion"),
     ],
