@@ -39,7 +39,7 @@ class LLM:
         dtype: the precision to load the weights in. By default float32 on a CPU, else the model's own.
         batch_size: the rows that are decoded at once. K particles, beams or samples of a vote are K rows.
         api_key, timeout: for a URL, the server's key and the seconds to wait for an answer. By default the variables
-            LHTS_API_KEY and LHTS_TIMEOUT, else no key and 60.
+            LHTS_MODEL_API_KEY and LHTS_TIMEOUT, else no key and 60.
     """
 
     def __init__(

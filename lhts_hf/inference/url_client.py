@@ -11,7 +11,7 @@ import tenacity
 from ..data.report import shorten
 from ..files import Json
 
-KEY_VARIABLE = "LHTS_API_KEY"
+KEY_VARIABLE = "LHTS_MODEL_API_KEY"  # not the key of `lhts serve`, which another server must never be sent
 TIMEOUT_VARIABLE = "LHTS_TIMEOUT"
 DEFAULT_TIMEOUT = 60.0
 MAX_PARALLEL = 64

@@ -93,7 +93,7 @@ def pad_left(prompts: list[list[int]], start_token_id: int | None, device: torch
 def check_context(needed: int, limit: int | None, remedy: str) -> None:
     if limit is not None and needed > limit:
         raise ValueError(
-            f"This needs {needed} positions, counting one for the temperature prefix, but the model's context "
+            f"This needs {needed} positions, counting any start token or temperature prefix, but the model's context "
             f"holds {limit}. {remedy}"
         )
 

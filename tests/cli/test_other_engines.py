@@ -37,7 +37,7 @@ def engines(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("LHTS_API_KEY", KEY)
+    monkeypatch.setenv("LHTS_MODEL_API_KEY", KEY)
     Path("in.csv").write_text("question,answer\n" + "".join(f"the user {i},{'an'[i % 2]}\n" for i in range(4)))
 
 

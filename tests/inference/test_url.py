@@ -35,7 +35,7 @@ def in_torch(model):
 @pytest.fixture
 def serve(model, monkeypatch):
     monkeypatch.setattr(url_client, "FIRST_WAIT", 0)
-    monkeypatch.delenv("LHTS_API_KEY", raising=False)
+    monkeypatch.delenv("LHTS_MODEL_API_KEY", raising=False)
     with ExitStack() as stack:
         yield lambda **settings: stack.enter_context(listening(StandIn(model, tiny.tokenizer(), **settings)))
 
@@ -121,11 +121,11 @@ def test_distinct_rows_are_asked_for_once_and_at_the_same_time(serve):
 
 def test_the_key_is_sent_and_never_shown(serve, monkeypatch):
     server = serve(key="right-secret")
-    with pytest.raises(ConnectionError, match=r"needs an API key.*LHTS_API_KEY"):
+    with pytest.raises(ConnectionError, match=r"needs an API key.*LHTS_MODEL_API_KEY"):
         connect(server)
     with pytest.raises(ConnectionError, match="does not accept") as error:
         connect(server, api_key="wrong-secret")
-    monkeypatch.setenv("LHTS_API_KEY", "right-secret\n")
+    monkeypatch.setenv("LHTS_MODEL_API_KEY", "right-secret\n")
     llm = connect(server)
     server.intercept = lambda body: (400, {"error": {"message": "No room for right-secret"}})
     with pytest.raises(ConnectionError, match="No room") as echoed:

@@ -13,7 +13,8 @@ from lhts_hf.training.model_setup import prepare_model
 
 
 @pytest.mark.parametrize(
-    ("family", "decoding"), [("qwen3_moe", ""), ("falcon_h1", ""), ("mamba", ""), ("bart", "no padding")]
+    ("family", "decoding"),
+    [("qwen3_moe", ""), ("falcon_h1", "no tree"), ("mamba", "no tree"), ("bart", "no padding, no tree")],
 )
 def test_a_family_passes_every_check(family, decoding):
     assert model_families.try_family(family) == {**dict.fromkeys(model_families.CHECKS, "yes"), "decoding": decoding}
