@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from tokenizers.decoders import DecodeStream
@@ -50,7 +51,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
-        self.core = tokenizer.backend_tokenizer if tokenizer.is_fast else tokenizer
+        self.core: Any = tokenizer.backend_tokenizer if tokenizer.is_fast else tokenizer
         added = tokenizer.added_tokens_decoder.items()
         self.special = {index: token.content for index, token in added if token.special}
 

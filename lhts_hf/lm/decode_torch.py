@@ -170,7 +170,7 @@ class TorchPredictor:
         return self._merged.get(temperature, lane.policy)
 
     def _predict(self, lanes: list[_Lane], may_merge: bool) -> Prediction:
-        states = []
+        states: list[Tensor] = []
         tables = []
         places = torch.full((2, len(self._temperatures)), _NONE)
         for lane in lanes:

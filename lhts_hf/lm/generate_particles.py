@@ -126,7 +126,7 @@ class ParticleCall:
         if stream is not None:
             stream.streamer.put(given.cpu())
         steering = model.policy() if method.steered else None
-        state = decode(method, prompts, model.reference(), steering, on_step=stream and stream.send_agreed)
+        state = decode(method, prompts, model.reference(), steering, on_step=stream.send_agreed if stream else None)
         pool, winners, log_normalizer = method.result(state)
         tokens = winners.tokens[:, 0]
         if not generation_config.return_dict_in_generate:

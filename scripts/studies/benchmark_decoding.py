@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,7 +43,7 @@ def load(name: str) -> LHTSForCausalLM:
 
 
 @cache
-def chats(count: int) -> dict[str, torch.Tensor]:
+def chats(count: int) -> Any:
     tokenizer = AutoTokenizer.from_pretrained(CHAT_MODEL, padding_side="left")
     rows = [[{"role": "user", "content": f"Tell me about {topic}."}] for topic in TOPICS[:count]]
     return tokenizer.apply_chat_template(rows, add_generation_prompt=True, padding=True, return_tensors="pt")
@@ -57,7 +58,7 @@ def cpu_seconds(call: Callable[[], object]) -> float:
 
 def run_case(name: str) -> float:
     model, count, size = CASES[name]
-    settings = {"long_horizon_temperature": 0.5, "num_particles": size, **LENGTH}
+    settings: dict[str, Any] = {"long_horizon_temperature": 0.5, "num_particles": size, **LENGTH}
     return cpu_seconds(partial(load(model).generate, **chats(count), **settings))
 
 

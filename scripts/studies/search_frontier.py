@@ -23,6 +23,7 @@ from lhts_hf.cli.machine import load_llm
 from lhts_hf.data.options import PromptOptions
 from lhts_hf.data.question_files import read_questions
 from lhts_hf.files import Json, write_text
+from lhts_hf.inference.engine import Request
 from lhts_hf.inference.replies import Prompt, Reply
 from lhts_hf.lm.particles_method import Particles
 from lhts_hf.lm.particles_search import ParticleSearch
@@ -98,7 +99,7 @@ def side_by_side(llm: LLM, prompts: list[Prompt], settings: Sequence[SamplingPar
     """Each prompt's reply under each setting. A group joins once most of those before it have ended."""
     engine = llm.engine()
     found: list[dict[str, Json]] = [{} for _ in prompts]
-    firsts = {}
+    firsts: dict[Request, int] = {}
     begin = 0
     unfinished = 0
     while begin < len(prompts) or engine.is_busy:
