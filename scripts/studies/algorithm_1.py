@@ -54,7 +54,7 @@ RUNS = {
     **{f"default-{batch}": Run("default", batch, rate=1.5e-3, prefix_std=0, grid=batch == 512) for batch in BATCHES},
     "corpus": Run("paper", corpus=True),
     "one-temperature": Run("paper", temperature=0.9),
-    "zero-prefix": Run("paper", prefix_std=0),
+    "higher-rate": Run("paper", rate=5e-3),
 }
 
 
