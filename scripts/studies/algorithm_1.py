@@ -60,7 +60,7 @@ RUNS = {
 
 def length_of(model: LHTSForCausalLM) -> int:
     """The characters in a row: all that fit after the start token."""
-    return model.config.context_length - 1
+    return model.config.text_config.max_position_embeddings - 1
 
 
 def sampled_batches(size: int, reference: Path, folder: Path) -> Iterator[Tensor]:

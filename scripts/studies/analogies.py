@@ -71,7 +71,7 @@ def answer(llm: LLM, engine: Engine, items: list[Item]) -> Json:
     prompts = [llm.tokenize(item.row()) for item in items]
     found: Json = {}
     for name, params in (TRAINED_SAMPLERS if llm.backend.is_trained else SAMPLERS).items():
-        llm.batch_size = 8 if params.sampler.endswith("greedy") else 4 * BATCH  # more lone rows would share no opening
+        llm.batch_size = 8 if name.endswith("greedy") else 4 * BATCH  # more lone rows would share no opening
         pairs = zip(items, llm.sample(prompts, params, scores=False, engine=engine), strict=True)
         found[name] = [(chosen(reply.text, item.question.choices), reply.text, reply.rows) for item, reply in pairs]
     if not llm.backend.is_trained:
@@ -86,7 +86,7 @@ def has_shared_word(question: Question, choice: int | None) -> bool:
 
 
 def report(variant: str, items: list[Item], folder: Path) -> None:
-    answers: dict[str, list[Json]] = {}
+    answers: dict[str, list[tuple[int | None, object, int]]] = {}
     for path in sorted(folder.glob(f"{variant}-*.json")):
         for name, part in json.loads(path.read_bytes()).items():
             answers.setdefault(name, []).extend(part)

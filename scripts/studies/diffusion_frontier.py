@@ -121,7 +121,8 @@ def plot(bits: Json, by_features: dict[str, Json], path: Path) -> None:
     for axes, (features, distance) in zip(figure.subplots(1, len(by_features)), by_features.items(), strict=True):
         for label, names, color in (("pseudo-temperature", PSEUDO, "#555555"), ("LHTS", FINETUNES, "#d55e00")):
             x, y = (np.array([table[name] for name in names]) for table in (bits, distance))
-            margins = [from_leave_one_out(row[0], row[1:])["high"] - row[0] for row in y]
+            estimates = filter(None, (from_leave_one_out(row[0], row[1:]) for row in y))
+            margins = [estimate["high"] - estimate["value"] for estimate in estimates]
             axes.errorbar(x[:, 0], y[:, 0], margins, fmt="o-", color=color, markersize=4, elinewidth=0.6, label=label)
             for name, point in zip(names, zip(x[:, 0], y[:, 0], strict=True), strict=True):
                 offset = (4, 4) if name in PSEUDO else (4, -10)

@@ -16,10 +16,8 @@ LABELS = {"paper": "Algorithm 1", "default": "our default"}
 TEXT = {"log_likelihood": 3, "distinct_8": 2, "repetition_4": 3}  # with their digits
 
 
-def gain(at: Json, temperature: str, myopic: Json) -> Json | None:
+def gain(at: Json, temperature: str, myopic: Json) -> Json:
     """The tempered ELBO over that of the best myopic temperature. The two have independent samples."""
-    if temperature not in at:
-        return None
     key = f"elbo {temperature}"
     own = at[temperature][key]
     best = max((figures[key] for figures in myopic["sweep"].values()), key=lambda elbo: elbo["value"])
@@ -73,7 +71,7 @@ def main() -> None:
     print("| | gain at 0.9 | at 1.1 | log p at 0.9 | distinct | rep-4 | log p at 1.1 |")
     for name, result in results.items():
         at = result["at"]
-        gains = " | ".join(show(gain(at, temperature, myopic), 3) for temperature in ("0.9", "1.1"))
+        gains = " | ".join(show(gain(at, value, myopic), 3) if value in at else "" for value in ("0.9", "1.1"))
         print(f"| {name} | {gains} | {text_cells(at['0.9'])} | {show(at.get('1.1', {}).get('log_likelihood'), 3)} |")
     for temperature, figures in myopic["sweep"].items():
         print(f"| myopic {temperature} | ELBO at 0.9 {show(figures['elbo 0.9'], 3)} | {text_cells(figures)} |")
