@@ -93,6 +93,7 @@ class Check:
         self.base = base.absolute()
         self.llm = llm
         self.folder = options.work.absolute() / base.stem
+        self.folder.mkdir(parents=True, exist_ok=True)
         self.files = options.work.absolute() / "export"
         self.store = Store(self.folder / "results.json")
         prompter, questions = read_questions(options.questions, PromptOptions(chat=True), limit=options.limit)
