@@ -178,8 +178,10 @@ def test_requests_at_the_same_time_keep_their_own_settings(server):
 def test_a_client_that_leaves_stops_its_work(server, stream):
     body = {"prompt": "abc", "max_tokens": 200, "ignore_eos": True, "stream": stream, "n": 8}
     with Gate(server.llm.backend.model) as gate:
-        connections = [server.send(body) for _ in range(2)]
-        wait_until(lambda: server.scheduler.load() == {"running": 1, "waiting": 1} and gate.rows)
+        connections = [server.send(body)]
+        wait_until(lambda: gate.rows)  # two that come together would share the rows
+        connections.append(server.send(body))
+        wait_until(lambda: server.scheduler.load() == {"running": 1, "waiting": 1})
         for connection in connections:
             connection.close()
         running = server.scheduler._running.values()
