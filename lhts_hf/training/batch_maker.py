@@ -107,7 +107,7 @@ class BatchMaker:
 
     def _with_replies(self, inputs: Collated, temperatures: Tensor, is_wanted: Tensor, owners: Tensor) -> Batch:
         """A batch of rows that hold their replies already."""
-        labels: Tensor = inputs.get("labels", inputs["input_ids"])
+        labels: Tensor = inputs["labels" if "labels" in inputs else "input_ids"]
         if ((labels != IGNORED) & (labels != inputs["input_ids"])).any():
             raise ValueError("The collator's `labels` must equal `input_ids`, unshifted, or be -100.")
         rows = add_start_tokens(inputs["input_ids"], _mask(inputs), self.model.config.start_token_id)

@@ -1,7 +1,5 @@
 # What scripts/studies/word_problems.py trains on a file of pools.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
-dtype: bfloat16
-bf16: true
 lora_rank: 8
 learning_rate: 3.0e-4
 num_train_epochs: 1

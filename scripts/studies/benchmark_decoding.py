@@ -108,12 +108,13 @@ def peak_megabytes(call: Callable[[], object]) -> float:
 
 
 def search(options: argparse.Namespace) -> None:
+    from precision import DTYPE
     from search_frontier import MODEL, read_problems
 
     from lhts_hf import LLM, SamplingParams
     from lhts_hf.lm.model_prefix import pad_left
 
-    model = LHTSForCausalLM.from_base(MODEL, dtype="bfloat16")
+    model = LHTSForCausalLM.from_base(MODEL, dtype=DTYPE)
     llm = LLM(model, batch_size=4 * options.batch)
     problems = read_problems(options.path)
     for turn in range(options.rounds):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from keeping import once
+from precision import DTYPE
 
 from lhts_hf import LHTSForCausalLM, SamplingParams
 from lhts_hf.cli.machine import load_llm
@@ -41,7 +42,7 @@ def main() -> None:
     parser.add_argument("prompts")
     parser.add_argument("--output", type=Path, default=Path("outputs/particles"))
     options = parser.parse_args()
-    model = LHTSForCausalLM.from_base(MODEL, dtype="bfloat16")
+    model = LHTSForCausalLM.from_base(MODEL, dtype=DTYPE)
     llm = load_llm(model)  # type: ignore[arg-type]
     prompts = [own.tokens for own in llm.ask(*read_questions(options.prompts, PromptOptions(chat=True), limit=96))]
     particles = partial(SamplingParams, sampler="particles", long_horizon_temperature=T)

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from precision import DTYPE
 from torch import Tensor
 
 from lhts_hf import LLM, SamplingParams
@@ -123,7 +124,8 @@ def sample(llm: LLM, problems: list[Problem], first: int, folder: Path, settings
         own = problems[begin : begin + PIECE]
         rows = json.loads(path.read_bytes()) if path.exists() else [one._asdict() | {"replies": {}} for one in own]
         if missing := [params for params in settings if params.label not in rows[0]["replies"]]:
-            with torch.autocast("cpu"):  # which keeps a copy of the weights in the layout that is quickest
+            # Autocast keeps a copy of the weights in the layout that is quickest.
+            with torch.autocast("cpu", enabled=DTYPE == "bfloat16"):
                 found = side_by_side(llm, [llm.tokenize(problem.row) for problem in own], missing)
             for row, replies in zip(rows, found, strict=True):
                 row["replies"] |= replies
@@ -157,7 +159,7 @@ def main() -> None:
     folder = options.output / Path(options.model).name
     folder.mkdir(parents=True, exist_ok=True)
     problems = read_problems(options.data)[: options.count]
-    llm = load_llm(options.model, dtype="bfloat16")
+    llm = load_llm(options.model, dtype=DTYPE)
     if options.step == "sample":
         sample(llm, problems, options.first, folder, SETTINGS[options.settings])
     else:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from keeping import once
+from precision import DTYPE
 
 from lhts_hf import LLM, SamplingParams
 from lhts_hf.answers.marking import accuracy
@@ -61,7 +62,7 @@ def ask(
     prompter, questions = read_questions(source, PROMPT, limit=count, needs_answers=True)
     paths = {begin: folder / f"{begin:04}.json" for begin in range(0, len(questions), PIECE)}
     if not all(path.exists() for path in paths.values()):
-        llm = load_llm(model, dtype="bfloat16", batch_size=PIECE * params.branches)
+        llm = load_llm(model, dtype=DTYPE, batch_size=PIECE * params.branches)
         for begin, path in paths.items():
             once(path, partial(replies_to, llm, llm.ask(prompter, questions[begin : begin + PIECE]), params))
     pieces = [json.loads(path.read_bytes()) for path in paths.values()]
@@ -84,7 +85,7 @@ def train_on(pools: Sequence[str | None], folder: Path, flags: list[str]) -> Non
     if not (folder / "config.json").exists():
         path = folder.with_suffix(".jsonl")
         write_text(path, "".join(json.dumps({POOL: pool}) + "\n" for pool in pools if pool))
-        places = ["--dataset", str(path), "--output_dir", str(folder)]
+        places = ["--dataset", str(path), "--output_dir", str(folder), "--dtype", DTYPE]
         resuming = ["--resume_from_checkpoint", str(bool(list_checkpoints(folder)))]
         train.run(["--config", str(SCRIPTS / "recipes/word_problems.yaml"), *places, *resuming, *flags])
 
