@@ -1,1 +1,1 @@
-"""The maths of LHTS, on plain tensors. Needs only torch."""
+"""The maths of LHTS and of its intervals, on plain tensors and arrays."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..core.intervals import by_prompt, mean
 from ..data.preparing import as_dataset
 from ..data.prompting import Prompter, PromptOptions
 from ..data.question_files import read_questions
@@ -14,7 +15,6 @@ from ..lm.sampling_params import SamplingParams
 from ..options import check_whole, one_temperature
 from ..training.trainer import LHTSTrainer
 from .elbo import ElboSampler, Samples, prompts_from_model
-from .intervals import by_prompt, mean
 
 PROMPT_LENGTH = 11
 

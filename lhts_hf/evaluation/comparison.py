@@ -7,13 +7,13 @@ import numpy as np
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
+from ..core.intervals import by_prompt, jackknife, mean
 from ..data.columns import Row
 from ..inference.prompts import row_tokenizer
 from ..lm.model_prefix import check_context
 from ..lm.sampling_params import SamplingParams
 from ..model import LHTSForCausalLM
 from .elbo import ElboSampler, Samples, prompts_from_model
-from .intervals import by_prompt, jackknife, mean
 from .options import EvaluationOptions
 from .results import ModelResult, SamplerResult, TargetResult, TextFigures
 from .summaries import excess_repetition, text_figures

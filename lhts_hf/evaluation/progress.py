@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..core.intervals import show
 from ..files import Json
-from ..hub.card import show
 
 
 def duration(seconds: float) -> str:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..core.intervals import show
 from ..files import Json
-from ..hub.card import FIGURES, show
+from ..hub.card import FIGURES
 from .pages import own_parts, render_page
 from .plots import frontier, gains, over_temperatures
 from .verdict import verdict

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import TypedDict
 
+from ..core.intervals import Estimate
 from ..files import Json, write_text
 from ..lm.load_versions import check_version
-from .intervals import Estimate
 
 FORMAT_VERSION = 1
 _KIND = "lhts-evaluation"

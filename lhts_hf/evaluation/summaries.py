@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from ..core.intervals import Estimate, by_prompt, from_leave_one_out, jackknife, mean, ratio
 from .elbo import Samples
-from .intervals import Estimate, by_prompt, from_leave_one_out, jackknife, mean, ratio
 from .metrics import ngrams, repeats
 from .results import TextFigures
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from scipy.stats import t as student_t
 
+from ..core.intervals import show
 from ..files import Json
-from ..hub.card import show
 
 _BASELINE = "the best myopic temperature"
 

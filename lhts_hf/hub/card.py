@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import yaml
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from transformers.utils import cached_file
 
+from ..core.intervals import show
 from ..files import Json
 from ..lm.configuration import LHTSConfig
 from ..lm.load_base import COPIED_BASE
@@ -51,13 +51,6 @@ def find_license(name: str | None, **kwargs: Any) -> dict[str, str]:
 def as_text(value: object) -> str:
     """Markdown that shows `value` as it is, on one line."""
     return re.sub(r"([\\`*_\[\]<>|#&~!$])", r"\\\1", " ".join(str(value).split()))
-
-
-def show(estimate: Mapping[str, Any] | None, digits: int = 2) -> str:
-    """A value and the half-width of its interval."""
-    if estimate is None:
-        return "n/a"
-    return f"{estimate['value']:.{digits}f} ± {estimate['high'] - estimate['value']:.{digits}f}"
 
 
 def hub_id(name: str | None) -> str | None:

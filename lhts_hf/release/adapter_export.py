@@ -9,9 +9,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..evaluation.intervals import Estimate
+from ..core.intervals import Estimate, show
 from ..extras import import_extra
-from ..hub.card import show
 from ..hub.stock_files import save_stock_model, save_tokenizer
 from ..lm.model_network import Network
 from . import commands, ollama

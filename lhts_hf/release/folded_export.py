@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..hub.card import show
+from ..core.intervals import show
 from ..hub.export_limits import WIDENABLE
 from ..hub.prefix_token import with_prefix_token
 from ..hub.stock_files import save_stock_model, save_tokenizer

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..evaluation.intervals import Estimate, mean
+from ..core.intervals import Estimate, mean
 from ..inference.torch_backend import hidden_states_of
 from ..lm.decode_pools import NO_TOKEN
 from ..lm.decode_torch import decode

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from ..hub.card import show
+from ..core.intervals import show
 from .commands import Usage
 from .measuring import MEASURED_REPLIES, Distances
 

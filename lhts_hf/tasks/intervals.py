@@ -6,7 +6,7 @@
 import numpy as np
 from scipy.stats import t as student_t
 
-from ..evaluation.intervals import Estimate
+from ..core.intervals import Estimate
 
 _FEW_GROUPS = 10
 

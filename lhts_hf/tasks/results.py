@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from ..answers.own_markers import MarkerFunction
-from ..evaluation.intervals import Estimate
+from ..core.intervals import Estimate
 from ..evaluation.results import save_results
 from ..files import Json, write_text
 from ..lm.sampling_params import SamplingParams

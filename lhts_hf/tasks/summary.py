@@ -6,7 +6,7 @@ import numpy as np
 
 from ..answers.marking import Mark
 from ..answers.texts import contains
-from ..evaluation.intervals import Estimate, mean, ratio
+from ..core.intervals import Estimate, mean, ratio
 from ..evaluation.metrics import repeats
 from ..files import Json
 from ..inference.replies import Reply

@@ -22,8 +22,7 @@ from transformers import (
 from transformers.trainer_utils import get_last_checkpoint
 
 from lhts_hf.cli.machine import reuse_freed_memory
-from lhts_hf.evaluation.intervals import mean
-from lhts_hf.hub.card import show
+from lhts_hf.core.intervals import mean, show
 
 START = "<s>"
 SYMBOLS = [START, " ", *string.ascii_lowercase]

@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lhts_hf import LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments
 from lhts_hf.cli.machine import reuse_freed_memory
-from lhts_hf.evaluation.intervals import mean, ratio
+from lhts_hf.core.intervals import mean, ratio
 from lhts_hf.evaluation.metrics import repeats
 from lhts_hf.evaluation.summaries import distinct_interval
 from lhts_hf.files import Json

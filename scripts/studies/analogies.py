@@ -16,9 +16,8 @@ from peft import LoraConfig
 
 from lhts_hf import LLM, LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments, SamplingParams
 from lhts_hf.cli.machine import load_llm, reuse_freed_memory
-from lhts_hf.evaluation.intervals import mean
+from lhts_hf.core.intervals import mean, show
 from lhts_hf.files import Json
-from lhts_hf.hub.card import show
 from lhts_hf.inference.engine import Engine
 from lhts_hf.paper.benchmarks.analogy import choice_likelihoods
 from lhts_hf.paper.benchmarks.analogy_bank import read_bank

@@ -64,7 +64,7 @@ def run_case(name: str) -> float:
 
 def print_ratio(name: str, own: Callable[[], float], other: Callable[[], float], rounds: int) -> None:
     """The two take turns, after one round that warms up."""
-    from lhts_hf.evaluation.intervals import mean
+    from lhts_hf.core.intervals import mean
 
     times = np.array([(own(), other()) for _ in range(rounds + 1)])[1:]
     found = mean(times[:, 0] / times[:, 1])

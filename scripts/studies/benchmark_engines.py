@@ -33,12 +33,11 @@ from torch import Tensor
 
 from lhts_hf import LLM, SamplingParams
 from lhts_hf.cli.machine import load_llm
+from lhts_hf.core.intervals import mean, ratio, show
 from lhts_hf.data.options import PromptOptions
 from lhts_hf.data.prompting import Prompter
 from lhts_hf.data.question_files import read_questions
 from lhts_hf.data.questions import Question
-from lhts_hf.evaluation.intervals import mean, ratio
-from lhts_hf.hub.card import show
 from lhts_hf.inference import gguf_predictor
 from lhts_hf.inference.gguf_library import Context, Entry, GgufFile
 from lhts_hf.inference.replies import Prompt, Reply

@@ -19,7 +19,7 @@ import numpy as np
 import openai
 from servers import NAME, Server, lhts_serve, started
 
-from lhts_hf.evaluation.intervals import mean
+from lhts_hf.core.intervals import mean
 from lhts_hf.files import Json
 
 _OPENINGS = ("Write a long essay on", "Tell a long story about", "Explain in detail the history of", "List 20 facts on")

@@ -21,8 +21,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PrinterCallback, TrainerCallback
 
 from lhts_hf import LLM, LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments, SamplingParams
-from lhts_hf.evaluation.intervals import mean
-from lhts_hf.hub.card import show
+from lhts_hf.core.intervals import mean, show
 from lhts_hf.inference.replies import Prompt
 from lhts_hf.lm.sampling_params import SAMPLERS
 

@@ -29,11 +29,10 @@ import numpy as np
 import torch
 
 from lhts_hf import LLM, export_model
+from lhts_hf.core.intervals import mean, ratio, show
 from lhts_hf.data.options import PromptOptions
 from lhts_hf.data.question_files import read_questions
-from lhts_hf.evaluation.intervals import mean, ratio
 from lhts_hf.files import Json, write_text
-from lhts_hf.hub.card import show
 from lhts_hf.inference.gguf_library import GgufFile
 from lhts_hf.inference.torch_backend import TorchBackend
 from lhts_hf.release.commands import GGUF_ADAPTER, GGUF_BASE, MODELFILE, for_gguf_adapter

@@ -6,7 +6,9 @@ twice. Results are kept in the output folder as they come, and a rerun does only
 
 import argparse
 import tempfile
+import time
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +19,10 @@ from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from lhts_hf import LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments, SamplingParams
+from lhts_hf.core.intervals import mean, show
 from lhts_hf.evaluation.elbo import ElboSampler
-from lhts_hf.evaluation.intervals import mean
 from lhts_hf.evaluation.summaries import text_figures
 from lhts_hf.files import Json
-from lhts_hf.hub.card import show
 from lhts_hf.hub.tokenizers_by_name import own_tokenizer
 
 RELEASE = Path(__file__).parents[2] / "model_cards/lhts-text8"
@@ -101,12 +102,14 @@ def train(model: LHTSForCausalLM, prompts: list[list[int]], stage: Json, tokens:
         budget.hook.remove()
 
 
-def trained(text: Path, recipe: str, tokens: int, rate: float) -> Json:
+def trained(text: Path, recipe: str, tokens: int, rate: float, seed: int) -> Json:
     model, training, held_out = load(text)
     stages = RECIPES[recipe]
+    start = time.process_time()
     for place, stage in enumerate(stages):
-        train(model, training[place :: len(stages)], stage, tokens / len(stages), rate)
-    return measure(model, held_out, SamplingParams(long_horizon_temperature=T))
+        train(model, training[place :: len(stages)], {**stage, "seed": seed}, tokens / len(stages), rate)
+    seconds = time.process_time() - start
+    return {"seconds": seconds, **measure(model, held_out, SamplingParams(long_horizon_temperature=T))}
 
 
 def myopic(text: Path, temperature: float) -> Json:
@@ -119,24 +122,25 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="330,000 characters of text8.")
     parser.add_argument("--tokens", type=int, default=120_000)
     parser.add_argument("--rate", type=float, default=3e-3)
+    parser.add_argument("--seeds", type=int, default=4, help="The intervals are over these.")
     parser.add_argument("--output", type=Path, default=Path("outputs/compare_sources"))
     options = parser.parse_args()
     folder = options.output / f"{options.tokens} at {options.rate:g}"
-    results = {
-        f"myopic {value}": once(folder / f"myopic {value}.json", partial(myopic, options.text, value))
-        for value in (0.45, T)
-    }
-    baseline = max((result["elbo"] for result in results.values()), key=np.mean)
-    for recipe in RECIPES:
-        results[recipe] = once(
-            folder / f"{recipe}.json", partial(trained, options.text, recipe, options.tokens, options.rate)
-        )
-    print("| | gain | over the default | log p/character | rep-4 |")
-    for name, result in results.items():
-        gains = [show(mean(np.subtract(result["elbo"], other))) for other in (baseline, results[DEFAULT]["elbo"])]
-        print(
-            f"| {name} | {' | '.join(gains)} | {show(result['log_likelihood'])} | {show(result['repetition_4'], 3)} |"
-        )
+    sweep = {t: once(folder / f"myopic {t}.json", partial(myopic, options.text, t)) for t in (0.45, T)}
+    temperature, baseline = max(sweep.items(), key=lambda item: np.mean(item[1]["elbo"]))
+    runs: dict[str, list[Json]] = {recipe: [] for recipe in RECIPES}
+    for seed, recipe in product(range(options.seeds), RECIPES):
+        job = partial(trained, options.text, recipe, options.tokens, options.rate, seed)
+        runs[recipe].append(once(folder / f"{recipe}, seed {seed}.json", job))
+    gains = {name: np.mean([run["elbo"] for run in own], 1) - np.mean(baseline["elbo"]) for name, own in runs.items()}
+    print("| | gain | over the default | log p/character | rep-4 | CPU seconds |")
+    print(
+        f"| myopic {temperature} | 0 | | {show(baseline['log_likelihood'])} | {show(baseline['repetition_4'], 3)} | |"
+    )
+    for name, own in runs.items():
+        text = [np.array([run[key]["value"] for run in own]) for key in ("log_likelihood", "repetition_4")]
+        cells = [show(mean(column)) for column in (gains[name], gains[name] - gains[DEFAULT], *text)]
+        print(f"| {name} | {' | '.join(cells)} | {np.mean([run['seconds'] for run in own]):.0f} |")
 
 
 if __name__ == "__main__":

@@ -27,9 +27,8 @@ from small_ddpm import (
 from torch import Tensor
 
 from lhts_hf import LHTSDiffusionTrainer, LHTSDiffusionTrainingArguments
-from lhts_hf.evaluation.intervals import from_leave_one_out
+from lhts_hf.core.intervals import from_leave_one_out, show
 from lhts_hf.files import Json
-from lhts_hf.hub.card import show
 from lhts_hf.paper.diffusion.elbo import bits_per_dim, estimate_elbo
 from lhts_hf.paper.diffusion.pictures import as_picture
 from lhts_hf.paper.diffusion.process import as_pixels

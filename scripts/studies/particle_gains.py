@@ -14,12 +14,11 @@ from precision import DTYPE
 
 from lhts_hf import LHTSForCausalLM, SamplingParams
 from lhts_hf.cli.machine import load_llm
+from lhts_hf.core.intervals import mean, show
 from lhts_hf.data.options import PromptOptions
 from lhts_hf.data.question_files import read_questions
 from lhts_hf.evaluation.elbo import ElboSampler, Samples
-from lhts_hf.evaluation.intervals import mean
 from lhts_hf.evaluation.summaries import text_figures
-from lhts_hf.hub.card import show
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 T = 0.5

@@ -8,8 +8,8 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from lhts_hf.core.intervals import show
 from lhts_hf.files import Json
-from lhts_hf.hub.card import show
 
 COLORS = {"paper": "#0072b2", "default": "#d55e00", "myopic": "#555555"}
 LABELS = {"paper": "Algorithm 1", "default": "our default"}

@@ -70,6 +70,8 @@ WIDE = [  # these leave the others' tree, and so cost as much again
     setting("particle_vote", 4, 0.5),
     setting("merging", 4, 0.3),
     setting("myopic", t=0.3),
+    setting("search", 2, 0.3),
+    setting("search", 8, 0.3),
 ]
 SETTINGS = {"few": FEW, "main": MAIN, "all": WIDE + MAIN}
 

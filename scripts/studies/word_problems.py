@@ -20,12 +20,11 @@ from lhts_hf import LLM, SamplingParams
 from lhts_hf.answers.marking import accuracy
 from lhts_hf.cli import train
 from lhts_hf.cli.machine import load_llm
+from lhts_hf.core.intervals import mean, show
 from lhts_hf.data.options import PromptOptions
 from lhts_hf.data.question_files import read_questions
 from lhts_hf.data.questions import Question
-from lhts_hf.evaluation.intervals import mean
 from lhts_hf.files import Json, write_text
-from lhts_hf.hub.card import show
 from lhts_hf.inference.replies import Prompt
 from lhts_hf.training.checkpoint_files import list_checkpoints
 from lhts_hf.training.pool_files import POOL, StoredPool, pool_cell

@@ -7,11 +7,11 @@ import torch
 from torch.testing import assert_close
 
 from lhts_hf import LLM, LHTSForCausalLM, SamplingParams, TemperedELBOCallback, metric_path
+from lhts_hf.core.intervals import by_prompt, jackknife, mean, ratio
 from lhts_hf.data.options import PromptOptions
 from lhts_hf.data.question_files import read_questions
 from lhts_hf.evaluation.comparison import Comparison
 from lhts_hf.evaluation.elbo import ElboSampler, Samples
-from lhts_hf.evaluation.intervals import by_prompt, jackknife, mean, ratio
 from lhts_hf.evaluation.metrics import distinct
 from lhts_hf.evaluation.options import EvaluationOptions
 from lhts_hf.evaluation.summaries import distinct_interval, excess_repetition

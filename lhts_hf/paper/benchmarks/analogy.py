@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...evaluation.intervals import ratio
+from ...core.intervals import ratio
 from ...files import Json
 from ...inference.engine import Engine
 from ...inference.llm import LLM

@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 
 from ...answers.texts import words
+from ...core.intervals import Estimate, from_leave_one_out
 from ...distributions.calibration import calibration_error
-from ...evaluation.intervals import Estimate, from_leave_one_out
 
 
 def exact_match(output: str, answers: list[str]) -> float:

@@ -3,7 +3,7 @@
 import numpy as np
 from rouge_score.rouge_scorer import RougeScorer
 
-from ...evaluation.intervals import jackknife, mean
+from ...core.intervals import jackknife, mean
 from ...files import Json
 from ...inference.llm import LLM
 from .answer_scores import calibration_interval, exact_match, f1

@@ -9,8 +9,8 @@ import torch
 from mauve import compute_mauve
 from transformers import AutoTokenizer, BatchEncoding
 
+from ...core.intervals import Estimate, grouped_jackknife, mean, ratio
 from ...data.loading import iter_rows
-from ...evaluation.intervals import Estimate, grouped_jackknife, mean, ratio
 from ...evaluation.metrics import repeats
 from ...files import Json
 from ...inference.llm import LLM

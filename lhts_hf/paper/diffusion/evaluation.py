@@ -11,7 +11,7 @@ from scipy.stats import spearmanr
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from ...evaluation.intervals import Estimate, grouped_jackknife, jackknife, mean
+from ...core.intervals import Estimate, grouped_jackknife, jackknife, mean
 from ...evaluation.pages import as_png
 from ...files import Json
 from ...inference.journal import Journal

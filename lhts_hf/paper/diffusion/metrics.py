@@ -10,7 +10,7 @@ from torchmetrics.functional.image import structural_similarity_index_measure
 from torchmetrics.image.fid import FrechetInceptionDistance
 from transformers import pipeline
 
-from ...evaluation.intervals import Estimate, grouped_jackknife
+from ...core.intervals import Estimate, grouped_jackknife
 from .pictures import as_picture
 
 _GROUPS = 10

@@ -1,6 +1,6 @@
 """95% intervals by the jackknife over prompts. A difference between samplers on the same prompts is paired."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
 import numpy as np
@@ -52,3 +52,10 @@ def ratio(numerators: np.ndarray, denominators: np.ndarray) -> Estimate | None:
 def by_prompt(values: ArrayLike, prompts: int) -> np.ndarray:
     """The mean over each prompt's outputs, which are not independent of each other."""
     return np.asarray(values, dtype=float).reshape(prompts, -1).mean(1)
+
+
+def show(estimate: Mapping[str, Any] | None, digits: int = 2) -> str:
+    """A value and the half-width of its interval."""
+    if estimate is None:
+        return "n/a"
+    return f"{estimate['value']:.{digits}f} ± {estimate['high'] - estimate['value']:.{digits}f}"
