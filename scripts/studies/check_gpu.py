@@ -22,12 +22,13 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PrinterCa
 
 from lhts_hf import LLM, LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments, SamplingParams
 from lhts_hf.core.intervals import mean, show
-from lhts_hf.inference.replies import Prompt
+from lhts_hf.files import Json
+from lhts_hf.inference.replies import Prompt, Reply
 from lhts_hf.lm.sampling_params import SAMPLERS
 
 RELEASES = Path(__file__).parents[2] / "model_cards"
-SMOLLM2_360M = {"hidden_size": 960, "intermediate_size": 2560, "num_hidden_layers": 32, "num_attention_heads": 15}
-SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+SMOLLM2_360M: Json = {"hidden_size": 960, "intermediate_size": 2560, "num_hidden_layers": 32, "num_attention_heads": 15}
+SIZES: Json = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 ROWS = [{"input_ids": [*range(3, 20), 20 + row, 60 - row], "labels": [-100] * 19} for row in range(14)]
 
 
@@ -50,7 +51,7 @@ def trainer_for(folder: Path, has_lora: bool = False, **settings: Any) -> LHTSTr
 def check_precisions(folder: Path) -> None:
     """Each source trains in each precision. On the same pools, half precision gives nearly float32's gradient."""
     for source, has_lora, half in product(("myopic", "model", "particles"), (True, False), ("bf16", "fp16")):
-        settings = {"sample_source": source, "save_strategy": "no", "per_device_train_batch_size": 8, half: True}
+        settings: Json = {"sample_source": source, "save_strategy": "no", "per_device_train_batch_size": 8, half: True}
         loss = trainer_for(folder / "half", has_lora, **settings).train().training_loss
         print(f"{source}, {'LoRA' if has_lora else 'all weights'}, {half}: loss {loss:.3f}", flush=True)
     gradients = []
@@ -63,12 +64,13 @@ def check_precisions(folder: Path) -> None:
         trainer.add_callback(recorder)
         trainer.train()
         gradients.append(recorder.value)
-    print(f"cosine of the bf16 and float32 gradients: {torch.cosine_similarity(*gradients, dim=0):.4f}")
+    exact, rounded = gradients
+    print(f"cosine of the bf16 and float32 gradients: {torch.cosine_similarity(exact, rounded, dim=0):.4f}")
 
 
 def check_sharding(folder: Path, backend: str | None) -> None:
     """Over two epochs with a short step, a run resumed from its second step ends as the unbroken one does."""
-    settings = {"per_device_train_batch_size": 2, "max_steps": 6, "save_steps": 2, "ddp_backend": backend}
+    settings: Json = {"per_device_train_batch_size": 2, "max_steps": 6, "save_steps": 2, "ddp_backend": backend}
     unbroken = trainer_for(folder / "unbroken", **settings)
     unbroken.train()
     unbroken.save_model()
@@ -98,19 +100,17 @@ def check_samplers() -> None:
     on_gpu = LLM(folder, dtype="float32")
     in_half = LLM(folder, dtype="bfloat16")
     prompts = [on_cpu.tokenize({"prompt": text}).tokens for text in texts]
+
+    def error(replies: list[Reply]) -> float:
+        scores = on_cpu.backend.score(prompts, [reply.tokens for reply in replies])
+        return np.abs(np.array([reply.log_p for reply in replies]) - scores).max()
+
     for name in SAMPLERS:
         params = SamplingParams(sampler=name, max_new_tokens=24, seed=0, length_policy="exact")
         expected, found, rounded = (llm.generate(texts, params) for llm in (on_cpu, on_gpu, in_half))
         same = sum(first.tokens == second.tokens for first, second in zip(expected, found, strict=True))
-        errors = [
-            np.abs(
-                np.subtract(
-                    [own.log_p for own in replies], on_cpu.backend.score(prompts, [own.tokens for own in replies])
-                )
-            )
-            for replies in (found, rounded)
-        ]
-        print(f"{name}: {same} of {len(texts)} equal. log p is off by {errors[0].max():.1g}, or {errors[1].max():.1g}.")
+        errors = f"{error(found):.1g} in float32, and {error(rounded):.1g} in bf16"
+        print(f"{name}: {same} of {len(texts)} replies are equal. log p is off by {errors}.")
 
 
 def seconds(call: Callable[[], object]) -> float:
