@@ -1,8 +1,9 @@
 """Trained reply tokens a second, sampling included, and peak memory, beside another checkout of lhts_hf.
 
-Each checkout trains on prompts from the model's own samples, in a process of its own. A token that
-several replies share counts once. On a CPU, time is the process's CPU time on one thread. What a run does only once is
-left out: loading, calibrating the length cost and warming up the baselines.
+Each checkout trains on prompts from the model's own samples, in a process of its own. The cases named "pools" train
+this checkout on 4 particles a prompt instead, which it makes as it goes. A token that several replies share counts
+once. On a CPU, time is the process's CPU time on one thread. What a run does only once is left out: loading,
+calibrating the length cost and warming up the baselines.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[2]
-CASES = ["other-float32", "other-bf16", "this-float32", "this-bf16"]
+CASES = [f"{trainer}-{dtype}" for trainer in ("other", "this", "pools") for dtype in ("float32", "bf16")]
 # The recipes of the earlier release, with one reply to each prompt of a batch. This checkout has its default batch.
 RECIPES: dict[str, dict[str, Any]] = {
     "chat": {
@@ -60,7 +61,7 @@ def measure(job: dict[str, Any]) -> dict[str, Any]:
     model.config.length_costs = {"temperatures": [0.25, 0.9], "costs": [-2.3, -0.2]}
     with tempfile.TemporaryDirectory() as folder:
         settings = {**job["settings"], "use_cpu": not on_gpu, "save_strategy": "no", "disable_tqdm": True}
-        args = LHTSTrainingArguments(folder, sample_source="model", neutral_repeats=2, **settings)
+        args = LHTSTrainingArguments(folder, neutral_repeats=2, **{"sample_source": "model", **settings})
         lora = LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")
         trainer = LHTSTrainer(model, args, train_dataset=job["rows"], peft_config=lora, callbacks=[Clock()])
         trainer._objective.warm = True
@@ -106,6 +107,8 @@ def main() -> None:
         settings = {**recipe["settings"], "max_steps": options.steps, "bf16": case.endswith("bf16")}
         if is_other:
             settings["per_device_train_batch_size"] = recipe["batch_size"]
+        if case.startswith("pools"):
+            settings |= {"sample_source": "particles", "num_particles": 4}
         job = {"model": options.model or recipe["model"], "rows": rows, "settings": settings}
         path = options.output / f"{options.recipe} {case}.json"
         found = once(path, partial(run, options.beside if is_other else ROOT, job))

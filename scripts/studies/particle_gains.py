@@ -50,12 +50,13 @@ def main() -> None:
     short = ElboSampler(model, llm.tokenizer, 32, batch_size=96)
     cost = short.length_cost(prompts, T)
     sized = [particles(num_particles=size, length_policy="neutral", neutral_repeats=0) for size in (2, 4, 8)]
-    elbos = []
+    drawn = {}
     for params in (*myopic, *sized):
-        name = llm.resolve(params).label
-        samples = Samples(**once(options.output / f"{name}.json", partial(draw, short, prompts, params, cost)))
-        elbos.append(samples.elbo(T, cost))
-        print(f"| {name} | {show(mean(elbos[-1] - elbos[0]))} | {cells(samples)} |", flush=True)
+        path = options.output / f"{llm.resolve(params).label}.json"
+        drawn[params] = Samples(**once(path, partial(draw, short, prompts, params, cost)))
+    best = max((drawn[params].elbo(T, cost) for params in myopic), key=np.mean)
+    for params, samples in drawn.items():
+        print(f"| {llm.resolve(params).label} | {show(mean(samples.elbo(T, cost) - best))} | {cells(samples)} |")
 
     long = ElboSampler(model, llm.tokenizer, 128, batch_size=96)
     for params in (myopic[0], myopic[2], *(particles(num_particles=4, neutral_repeats=n) for n in (0, 2))):
