@@ -54,7 +54,8 @@ class PlainProgress(TrainerCallback):
         elif "eval_loss" in logs:
             self._say(state, f"held-out loss {logs['eval_loss']:.4f}")
         elif "loss" in logs:
-            self._say(state, f"loss {logs['loss']:.3f}", f"distance moved {logs.get('kl', 0):.3f} nats a token")
+            moved = [f"distance moved {logs['kl']:.3f} nats a token"] if "kl" in logs else []
+            self._say(state, f"loss {logs['loss']:.3f}", *moved)
 
 
 def verdict(watched: Json | None, prompts: str) -> str:

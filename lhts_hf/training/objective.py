@@ -32,6 +32,7 @@ class Objective:
         self.source = source
         self.scorer = scorer
         self.warm = False
+        self.measures_kl = bool(options.kl_beta) or not source.pooled  # pools need no pass of p otherwise
         bins = len(scorer.schedule.centers)
         horizon = options.horizon
         width = scorer.model.reference().network.get_output_embeddings().weight.shape[1]
@@ -89,7 +90,7 @@ class Objective:
         readers = states.new_zeros(len(hidden)).scatter_reduce_(0, states, torch.arange(len(states)), "amax")
         temperatures = scores.per_token(scores.temperatures)[readers].to(hidden.device)
         teacher = None
-        if self.options.kl_beta or not self.source.pooled:
+        if self.measures_kl:
             sharpening = 1 / temperatures if self.estimator.tempered_teacher else torch.ones_like(temperatures)
             teacher = Distribution(self.scorer.logits, scores.hidden[readers], sharpening)
         scale = batch.token_shares

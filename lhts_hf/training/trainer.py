@@ -270,7 +270,10 @@ class LHTSTrainer(LanguageModelTrainer):
         return (loss, {"loss": loss}) if return_outputs else loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        super().log({**logs, **self._monitor.flush()} if "loss" in logs else logs, start_time)
+        metrics = self._monitor.flush() if "loss" in logs else {}
+        if not self._objective.measures_kl:
+            metrics.pop("kl", None)
+        super().log({**logs, **metrics}, start_time)
 
     # Evaluation
 

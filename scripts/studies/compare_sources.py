@@ -122,24 +122,27 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="330,000 characters of text8.")
     parser.add_argument("--tokens", type=int, default=120_000)
     parser.add_argument("--rate", type=float, default=3e-3)
-    parser.add_argument("--seeds", type=int, default=4, help="The intervals are over these.")
+    parser.add_argument("--seeds", type=int, default=1, help="The intervals are over these, or with one over prompts.")
+    parser.add_argument("--recipes", nargs="+", choices=list(RECIPES), default=list(RECIPES))
     parser.add_argument("--output", type=Path, default=Path("outputs/compare_sources"))
     options = parser.parse_args()
     folder = options.output / f"{options.tokens} at {options.rate:g}"
     sweep = {t: once(folder / f"myopic {t}.json", partial(myopic, options.text, t)) for t in (0.45, T)}
     temperature, baseline = max(sweep.items(), key=lambda item: np.mean(item[1]["elbo"]))
-    runs: dict[str, list[Json]] = {recipe: [] for recipe in RECIPES}
-    for seed, recipe in product(range(options.seeds), RECIPES):
+    runs: dict[str, list[Json]] = {recipe: [] for recipe in (DEFAULT, *options.recipes)}
+    for seed, recipe in product(range(options.seeds), runs):
         job = partial(trained, options.text, recipe, options.tokens, options.rate, seed)
         runs[recipe].append(once(folder / f"{recipe}, seed {seed}.json", job))
-    gains = {name: np.mean([run["elbo"] for run in own], 1) - np.mean(baseline["elbo"]) for name, own in runs.items()}
+    # Each has a row for each seed and a column for each prompt, and is averaged over whichever has no interval.
+    tables = {name: np.subtract([run["elbo"] for run in own], baseline["elbo"]) for name, own in runs.items()}
+    gains = {name: table.mean(1 if options.seeds > 1 else 0) for name, table in tables.items()}
     print("| | gain | over the default | log p/character | rep-4 | CPU seconds |")
     print(
         f"| myopic {temperature} | 0 | | {show(baseline['log_likelihood'])} | {show(baseline['repetition_4'], 3)} | |"
     )
     for name, own in runs.items():
-        text = [np.array([run[key]["value"] for run in own]) for key in ("log_likelihood", "repetition_4")]
-        cells = [show(mean(column)) for column in (gains[name], gains[name] - gains[DEFAULT], *text)]
+        cells = [show(mean(column)) for column in (gains[name], gains[name] - gains[DEFAULT])]
+        cells += [show(own[0]["log_likelihood"]), show(own[0]["repetition_4"], 3)]  # of the first seed
         print(f"| {name} | {' | '.join(cells)} | {np.mean([run['seconds'] for run in own]):.0f} |")
 
 

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 from lhts_hf import LLM, LHTSForCausalLM, SamplingParams
 from lhts_hf.data.preparing import collate
+from lhts_hf.evaluation.progress import PlainProgress
 from lhts_hf.lm.particles_length import length_costs
 from lhts_hf.training import pool_maker
 from lhts_hf.training.pool_files import StoredPool, pool_cell
@@ -72,6 +73,24 @@ def test_training_on_stored_pools_reaches_the_target(tmp_path):
     target = exact.log_target(tiny.base(**SMALL), PROMPT, ROWS, T)
     before = exact.kl(target, exact.log_probs(tiny.base(**SMALL), PROMPT, ROWS, T))
     assert exact.kl(target, exact.log_probs(model.eval(), PROMPT, ROWS, long_horizon_temperature=T)) < before / 20
+
+
+@pytest.mark.parametrize("kl_beta", [0.0, 0.1])
+def test_the_distance_moved_is_reported_only_if_it_was_measured(tmp_path, capsys, kl_beta):
+    model = tiny.learned(**SMALL)
+    parts = {"callbacks": [PlainProgress()]}
+    trainer = tiny.trainer(
+        tmp_path,
+        model,
+        [{"input_ids": PROMPT, "labels": [-100, -100]}],
+        parts=parts,
+        **SETTINGS,
+        kl_beta=kl_beta,
+        logging_steps=1,
+    )
+    trainer.train()
+    assert ("distance moved" in capsys.readouterr().out) == bool(kl_beta)
+    assert trainer.state.log_history[0].get("kl", 1) > 0
 
 
 def test_each_pool_is_made_once_for_all_epochs_and_runs_unless_what_made_it_changes(tmp_path, monkeypatch):
