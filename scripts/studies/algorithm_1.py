@@ -1,7 +1,6 @@
 """The paper's section 6.2 on a character model: Algorithm 1 as published, beside our default estimator and model.
 
-The tiny model suits a CPU. A larger one, or many more steps, needs a GPU. Each run's result is kept in the output
-folder, and a rerun does only what is missing.
+It runs on a CPU. Each run's result is kept in the output folder, and a rerun does only what is missing.
 plot_algorithm_1.py turns the folder into tables and a picture.
 """
 
@@ -9,7 +8,7 @@ import argparse
 import tempfile
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import cycle, product
+from itertools import count, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,13 +26,9 @@ from lhts_hf.core.intervals import mean, ratio
 from lhts_hf.evaluation.metrics import repeats
 from lhts_hf.evaluation.summaries import distinct_interval
 from lhts_hf.files import Json
-from lhts_hf.inference.torch_backend import best_device
 
 START = 0
-DEVICE = best_device()
-ON_CPU = DEVICE.type == "cpu"
-ROWS = 2**18  # that p writes
-SHARD_ROWS = 4096 if ON_CPU else 16384
+SHARD_ROWS = 4096
 SAMPLES = 8192
 CELL_SAMPLES = 256
 TEMPERATURES = (0.9, 1.1)
@@ -69,10 +64,10 @@ def length_of(model: LHTSForCausalLM) -> int:
 
 
 def sampled_batches(size: int, reference: Path, folder: Path) -> Iterator[Tensor]:
-    """Rows that p wrote, over and over. They are kept on disk, so that all runs see the same ones."""
-    model = AutoModelForCausalLM.from_pretrained(reference, device_map=DEVICE)
-    starts = torch.full((SHARD_ROWS, 1), START, device=DEVICE)
-    for index in cycle(range(ROWS // SHARD_ROWS)):
+    """Rows that p wrote, each used once. They are kept on disk, so that all runs see the same ones."""
+    model = AutoModelForCausalLM.from_pretrained(reference)
+    starts = torch.full((SHARD_ROWS, 1), START)
+    for index in count():
         path = folder / f"samples-{index}.safetensors"
         if not path.exists():
             with torch.random.fork_rng():
@@ -99,8 +94,8 @@ def train(model: LHTSForCausalLM, run: Run, batches: Iterator[Tensor]) -> None:
     settings: Json = {"horizon": 25, "log_weight_clip": 3, "length_policy": "exact", "warmup_steps": 0.03}
     settings |= {"temperatures": [run.temperature]} if run.temperature else {"temperature_range": [0.9, 1.1]}
     settings |= {"max_steps": run.steps, "per_device_train_batch_size": run.batch, "learning_rate": run.rate}
-    settings |= {"save_strategy": "no", "disable_tqdm": True, "logging_steps": 100, "chunk_size": 2**16}
-    settings |= {"use_cpu": ON_CPU, "tf32": not ON_CPU, "sample_source": "corpus"}
+    settings |= {"save_strategy": "no", "disable_tqdm": True, "logging_steps": 100, "chunk_size": 8192}
+    settings |= {"use_cpu": True, "sample_source": "corpus"}
     if is_paper:
         settings |= {"estimator": "paper", "weight_decay": 0.001, "max_grad_norm": 0.25}
     with tempfile.TemporaryDirectory() as folder:
@@ -126,14 +121,14 @@ class Draws(NamedTuple):
 @torch.no_grad()
 def draw(model: LHTSForCausalLM, long_horizon: list[float], myopic: list[float]) -> Draws:
     """One sample for each pair of temperatures."""
-    starts = torch.full((len(myopic), 1), START, device=model.device)
+    starts = torch.full((len(myopic), 1), START)
     length = length_of(model)
     rows = model.generate(starts, long_horizon_temperature=long_horizon, temperature=myopic, max_new_tokens=length)
     logits = model(rows[:, :-1], long_horizon_temperature=long_horizon, use_cache=False).logits
     log_q = (logits / logits.new_tensor(myopic)[:, None, None]).log_softmax(-1)
     log_p = model.reference().network(rows[:, :-1], use_cache=False).logits.log_softmax(-1)
     terms = (log_p.gather(2, rows[:, 1:, None]), log_q.exp() * log_p, -log_q.exp() * log_q)
-    return Draws(rows[:, 1:].cpu().numpy(), *(term.double().sum((1, 2)).cpu().numpy() for term in terms))
+    return Draws(rows[:, 1:].numpy(), *(term.double().sum((1, 2)).numpy() for term in terms))
 
 
 def figures(draws: Draws) -> Json:
@@ -159,7 +154,7 @@ def measure_grid(model: LHTSForCausalLM, cells: Iterable[tuple[float, float]]) -
 
 
 def measure_myopic(reference: Path) -> Json:
-    model = LHTSForCausalLM.from_base(reference, device_map=DEVICE)
+    model = LHTSForCausalLM.from_base(reference)
     sweep = {f"{value}": measure(model, 1.0, value, SAMPLES) for value in MYOPIC_SWEEP}
     return {"sweep": sweep, "grid": measure_grid(model, product([1.0], sorted({*MYOPIC, 0.2, 0.4, 0.7})))}
 
@@ -190,9 +185,8 @@ def main() -> None:
     reuse_freed_memory()
     jobs = {"myopic": partial(measure_myopic, options.reference)}
     for name, run in RUNS.items():
-        jobs[name] = partial(
-            measure_run, run._replace(steps=options.steps), options.reference, options.text, options.output
-        )
+        resized = run._replace(steps=options.steps)
+        jobs[name] = partial(measure_run, resized, options.reference, options.text, options.output)
     for name in options.runs or jobs:
         once(options.output / f"{name}.json", jobs[name])
 
