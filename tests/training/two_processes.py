@@ -55,7 +55,8 @@ def train(folder, case, batch_size, accumulation):
         "gradients": recorder.steps,
         "statistics": trainer._objective.state_dict(),
         "logs": [
-            [log[key] for key in ("loss", "kl", "effective_sample_size")] for log in trainer.state.log_history[:3]
+            [log["loss"], log["effective_sample_size"], log["kl"] if trainer._objective.measures_kl else 0]
+            for log in trainer.state.log_history[:3]
         ],
         "temperatures": torch.cat([batch.temperatures[batch.segments.live.any(1)] for batch in seen]),
         "tokens": torch.cat([batch.targets for batch in seen]),
