@@ -149,7 +149,7 @@ def run_tokens(
             block.attend(part, keys, values, scale) for block, part in zip(blocks, grouped.split(size, 1), strict=True)
         ]
         result = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-        return result.transpose(0, 1).reshape(len(query), 1, query.shape[1], -1)
+        return result.transpose(0, 1).reshape(len(query), 1, query.shape[1], -1).contiguous()  # as the stock one is
 
     ids, positions = policy.place(torch.tensor([tokens, [len(path) - 1 for path in paths]]))[..., None]
     own = policy.place(torch.tensor(temperatures, dtype=torch.float32))

@@ -1,11 +1,13 @@
 """A batch as one tree of tokens gives the gradient of plain rows, and runs each shared token once."""
 
+import numpy as np
 import pytest
 import tiny
 import torch
 from torch.testing import assert_close
 
-from lhts_hf.lm.model_attention import takes_trees
+from lhts_hf import LHTSForCausalLM
+from lhts_hf.lm.model_attention import run_tokens, takes_trees
 from lhts_hf.training import batches
 
 OPENING = list(range(10, 28))
@@ -34,6 +36,14 @@ def test_a_tree_gives_the_loss_and_gradient_of_plain_rows(tmp_path, monkeypatch,
     as_tree = loss_and_gradient()
     monkeypatch.setattr(batches, "takes_trees", lambda network: False)
     assert_close(as_tree, loss_and_gradient(), atol=1e-4, rtol=2e-3)
+
+
+def test_a_long_tree_suits_a_family_that_takes_a_view_of_its_attention():
+    sizes = {"num_key_value_heads": 2, "kv_channels": 8, "intermediate_size": 32, "num_local_experts": 2}
+    model = LHTSForCausalLM.from_base(tiny.base("jetmoe", num_attention_heads=4, max_position_embeddings=128, **sizes))
+    tokens = [3 + place % 50 for place in range(100)]  # more than attend in one block
+    found = run_tokens(model.reference(), tokens, [np.arange(end + 1) for end in range(100)], [1.0] * 100)
+    assert_close(found, model.language_model.model(torch.tensor([tokens])).last_hidden_state[0], atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("source", ["myopic", "model", "particles"])
