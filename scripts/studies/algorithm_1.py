@@ -44,6 +44,8 @@ class Run(NamedTuple):
     steps: int = 500
     corpus: bool = False  # train on text8 itself, and not on samples of p
     temperature: float | None = None  # train for this one T, and not for 0.9 to 1.1
+    lowest: float = 0.9  # of the range
+    estimator: str = "paper"  # of the method "paper". The other has far less noise.
     prefix_std: float = 0.58  # of the prefix vector at the start. This is that of torch's `Linear(1, width)`.
     grid: bool = False  # also measure the paper's Figure 4
 
@@ -92,12 +94,12 @@ def train(model: LHTSForCausalLM, run: Run, batches: Iterator[Tensor]) -> None:
     is_paper = run.method == "paper"
     nn.init.normal_(model.temperature_prefix.vector, std=run.prefix_std)
     settings: Json = {"horizon": 25, "log_weight_clip": 3, "length_policy": "exact", "warmup_steps": 0.03}
-    settings |= {"temperatures": [run.temperature]} if run.temperature else {"temperature_range": [0.9, 1.1]}
+    settings |= {"temperatures": [run.temperature]} if run.temperature else {"temperature_range": [run.lowest, 1.1]}
     settings |= {"max_steps": run.steps, "per_device_train_batch_size": run.batch, "learning_rate": run.rate}
     settings |= {"save_strategy": "no", "disable_tqdm": True, "logging_steps": 100, "chunk_size": 8192}
     settings |= {"use_cpu": True, "sample_source": "corpus"}
     if is_paper:
-        settings |= {"estimator": "paper", "weight_decay": 0.001, "max_grad_norm": 0.25}
+        settings |= {"estimator": run.estimator, "weight_decay": 0.001, "max_grad_norm": 0.25}
     with tempfile.TemporaryDirectory() as folder:
         LHTSTrainer(
             model,

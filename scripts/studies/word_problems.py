@@ -24,6 +24,7 @@ from lhts_hf.core.intervals import mean, show
 from lhts_hf.data.options import PromptOptions
 from lhts_hf.data.question_files import read_questions
 from lhts_hf.data.questions import Question
+from lhts_hf.evaluation.metrics import repetition
 from lhts_hf.files import Json, write_text
 from lhts_hf.inference.replies import Prompt
 from lhts_hf.training.checkpoint_files import list_checkpoints
@@ -120,8 +121,9 @@ def main() -> None:
             train_on(pools[name], folder / name, flags)
             replies = ask(str(folder / name), mawps, options.measured_on, GREEDY, folder / f"{name} replies")[1]
         marks = marks_of(questions, replies)
-        lengths = mean(np.array([len(reply["tokens"]) for reply in replies]))
-        print(f"| {name} | {show(mean(marks), 1)} | {show(mean(marks - base), 1)} | {show(lengths, 1)} |", flush=True)
+        tokens = [reply["tokens"] for reply in replies]
+        cells = [show(mean(column), 1) for column in (marks, marks - base, np.array([len(own) for own in tokens]))]
+        print(f"| {name} | {' | '.join(cells)} | {repetition(tokens, 4):.3f} |", flush=True)
 
 
 if __name__ == "__main__":
