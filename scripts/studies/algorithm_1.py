@@ -31,10 +31,10 @@ START = 0
 SHARD_ROWS = 4096
 SAMPLES = 8192
 CELL_SAMPLES = 256
-TEMPERATURES = (0.9, 1.1)
+TEMPERATURES = (0.7, 0.9, 1.1)
 LONG_HORIZON = (0.1, 0.3, 0.5, 0.7, 0.9, 1.0)
 MYOPIC = (0.1, 0.3, 0.5, 1.0)
-MYOPIC_SWEEP = (0.81, 0.84, 0.87, 0.9, 1.1, 1.13, 1.16)
+MYOPIC_SWEEP = (0.61, 0.64, 0.67, 0.7, 0.84, 0.87, 0.9, 0.93, 1.1, 1.13, 1.16)
 
 
 class Run(NamedTuple):
@@ -43,8 +43,8 @@ class Run(NamedTuple):
     rate: float = 5e-4
     steps: int = 500
     corpus: bool = False  # train on text8 itself, and not on samples of p
-    temperature: float | None = None  # train for this one T, and not for 0.9 to 1.1
-    lowest: float = 0.9  # of the range
+    temperatures: tuple[float, ...] = ()  # train for these, and not for a range
+    lowest: float = 0.9  # of the range, which ends at 1.1
     estimator: str = "paper"  # of the method "paper". The other has far less noise.
     prefix_std: float = 0.58  # of the prefix vector at the start. This is that of torch's `Linear(1, width)`.
     grid: bool = False  # also measure the paper's Figure 4
@@ -55,8 +55,12 @@ RUNS = {
     **{f"paper-{batch}": Run("paper", batch, grid=batch == 512) for batch in BATCHES},
     **{f"default-{batch}": Run("default", batch, rate=1.5e-3, prefix_std=0, grid=batch == 512) for batch in BATCHES},
     "corpus": Run("paper", corpus=True),
-    "one-temperature": Run("paper", temperature=0.9),
-    "higher-rate": Run("paper", rate=5e-3),
+    "one-temperature": Run("paper", temperatures=(0.9,)),
+    "longer": Run("paper", steps=4000),
+    "higher-rate": Run("paper", rate=5e-3, steps=1500),
+    "low-noise": Run("paper", rate=5e-3, steps=1500, estimator="control_variate"),
+    "wide-range": Run("paper", rate=5e-3, steps=1500, lowest=0.5),
+    "far-apart": Run("paper", rate=5e-3, steps=4000, temperatures=(0.7, 1.1), grid=True),
 }
 
 
@@ -94,7 +98,7 @@ def train(model: LHTSForCausalLM, run: Run, batches: Iterator[Tensor]) -> None:
     is_paper = run.method == "paper"
     nn.init.normal_(model.temperature_prefix.vector, std=run.prefix_std)
     settings: Json = {"horizon": 25, "log_weight_clip": 3, "length_policy": "exact", "warmup_steps": 0.03}
-    settings |= {"temperatures": [run.temperature]} if run.temperature else {"temperature_range": [run.lowest, 1.1]}
+    settings |= {"temperatures": [*run.temperatures]} if run.temperatures else {"temperature_range": [run.lowest, 1.1]}
     settings |= {"max_steps": run.steps, "per_device_train_batch_size": run.batch, "learning_rate": run.rate}
     settings |= {"save_strategy": "no", "disable_tqdm": True, "logging_steps": 100, "chunk_size": 8192}
     settings |= {"use_cpu": True, "sample_source": "corpus"}
@@ -167,7 +171,8 @@ def measure_run(run: Run, reference: Path, text: Path, folder: Path) -> Json:
         train(model, run, corpus_batches(run.batch, length_of(model), reference, text))
     else:
         train(model, run, sampled_batches(run.batch, reference, folder))
-    temperatures = [run.temperature] if run.temperature else TEMPERATURES
+    trained = run.temperatures or (run.lowest, 1.1)
+    temperatures = [value for value in TEMPERATURES if min(trained) <= value <= max(trained)]
     return {
         "run": run._asdict(),
         "at": {f"{value}": measure(model, value, 1.0, SAMPLES) for value in temperatures},
@@ -180,15 +185,13 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="The part of text8 that the character model was trained on.")
     parser.add_argument("--reference", type=Path, default=Path("outputs/text8/tiny"), help="See text8_tiny.yaml.")
     parser.add_argument("--runs", nargs="+", choices=["myopic", *RUNS])
-    parser.add_argument("--steps", type=int, default=Run._field_defaults["steps"])
     parser.add_argument("--output", type=Path, default=Path("outputs/algorithm_1"))
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
     reuse_freed_memory()
     jobs = {"myopic": partial(measure_myopic, options.reference)}
     for name, run in RUNS.items():
-        resized = run._replace(steps=options.steps)
-        jobs[name] = partial(measure_run, resized, options.reference, options.text, options.output)
+        jobs[name] = partial(measure_run, run, options.reference, options.text, options.output)
     for name in options.runs or jobs:
         once(options.output / f"{name}.json", jobs[name])
 

@@ -117,11 +117,12 @@ def search(options: argparse.Namespace) -> None:
     model = LHTSForCausalLM.from_base(MODEL, dtype=DTYPE)
     llm = LLM(model, batch_size=4 * options.batch)
     problems = read_problems(options.path)
+    length = 12 if options.memory else 96  # the trace of whole replies would fill the memory
     for turn in range(options.rounds):
         prompts = [llm.tokenize(problem.row) for problem in problems[turn * options.batch :][: options.batch]]
         ids, mask, _ = pad_left([prompt.tokens for prompt in prompts], llm.backend.start_token_id)
-        ours = partial(llm.sample, prompts, SamplingParams(sampler="search", max_new_tokens=96))
-        beams = partial(model.language_model.generate, ids, attention_mask=mask, num_beams=4, max_new_tokens=96)
+        ours = partial(llm.sample, prompts, SamplingParams(sampler="search", max_new_tokens=length))
+        beams = partial(model.language_model.generate, ids, attention_mask=mask, num_beams=4, max_new_tokens=length)
         measure = peak_megabytes if options.memory else cpu_seconds
         print(f"search {measure(ours):.1f}, beams {measure(beams):.1f} {'MB' if options.memory else 's'}", flush=True)
 

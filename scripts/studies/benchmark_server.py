@@ -63,7 +63,9 @@ async def _round(server: Server, workload: list[list[tuple[str, int]]], settings
                     asked = None
                     chunks += 1
 
-    async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
+    fresh = {"Connection": "close"}  # a server may drop a kept connection just as it is used again
+    url = f"{server.url}/v1"
+    async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0, default_headers=fresh) as client:
         began = time.perf_counter()
         used = server.cpu_seconds()
         await asyncio.gather(*(one_client(client, requests) for requests in workload))

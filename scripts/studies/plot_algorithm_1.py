@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from lhts_hf.core.intervals import show
 from lhts_hf.files import Json
 
-COLORS = {"paper": "#0072b2", "default": "#d55e00", "myopic": "#555555"}
+COLORS = {"paper": "#0072b2", "default": "#d55e00", "myopic": "#555555", "far-apart": "#009e73"}
 LABELS = {"paper": "Algorithm 1", "default": "our default"}
 TEXT = {"log_likelihood": 3, "distinct_8": 2, "repetition_4": 3}  # with their digits
 
@@ -49,8 +49,10 @@ def plot_extrapolation(axes: Axes, grids: dict[str, Json]) -> None:
     for method, grid in grids.items():
         cells = [cell for cell in grid if cell.endswith(" 1.0")]
         likelihoods = [grid[cell]["log_likelihood"]["value"] for cell in cells]
-        axes.plot([float(cell.split()[0]) for cell in cells], likelihoods, "o-", color=COLORS[method], markersize=4)
-    axes.axvspan(0.9, 1.1, color="#eeeeee", label="trained range")
+        temperatures = [float(cell.split()[0]) for cell in cells]
+        label = "Algorithm 1 for 0.7 and 1.1" if method == "far-apart" else None
+        axes.plot(temperatures, likelihoods, "o-", color=COLORS[method], markersize=4, label=label)
+    axes.axvspan(0.9, 1.1, color="#eeeeee", label="the others' range")
     axes.set(xlabel="long horizon temperature", ylabel="log p, nats a character")
     axes.legend()
 
@@ -68,10 +70,10 @@ def main() -> None:
     folder = parser.parse_args().folder
     results = {path.stem: json.loads(path.read_bytes()) for path in sorted(folder.glob("*.json"))}
     myopic = results.pop("myopic")
-    print("| | gain at 0.9 | at 1.1 | log p at 0.9 | distinct | rep-4 | log p at 1.1 |")
+    print("| | gain at 0.7 | at 0.9 | at 1.1 | log p at 0.9 | distinct | rep-4 | log p at 1.1 |")
     for name, result in results.items():
         at = result["at"]
-        gains = " | ".join(show(gain(at, value, myopic), 3) if value in at else "" for value in ("0.9", "1.1"))
+        gains = " | ".join(show(gain(at, value, myopic), 3) if value in at else "" for value in ("0.7", "0.9", "1.1"))
         print(f"| {name} | {gains} | {text_cells(at['0.9'])} | {show(at.get('1.1', {}).get('log_likelihood'), 3)} |")
     for temperature, figures in myopic["sweep"].items():
         print(f"| myopic {temperature} | ELBO at 0.9 {show(figures['elbo 0.9'], 3)} | {text_cells(figures)} |")
@@ -83,6 +85,7 @@ def main() -> None:
     figure = Figure(figsize=(11, 3.3), layout="constrained")
     left, middle, right = figure.subplots(1, 3)
     grids = {method: results[f"{method}-512"]["grid"] for method in LABELS}
+    grids["far-apart"] = results["far-apart"]["grid"]
     plot_gains(left, results, myopic)
     plot_extrapolation(middle, grids)
     plot_variety(right, grids, myopic)
