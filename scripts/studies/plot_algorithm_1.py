@@ -42,7 +42,7 @@ def plot_gains(axes: Axes, results: dict[str, Json], myopic: Json) -> None:
     axes.set(xscale="log", xlabel="batch size", ylabel="gain at T = 0.9, nats")
     axes.set_xticks(batches, map(str, batches))
     axes.minorticks_off()
-    axes.legend()
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, fontsize=8, frameon=False)
 
 
 def plot_extrapolation(axes: Axes, grids: dict[str, Json]) -> None:
@@ -54,7 +54,7 @@ def plot_extrapolation(axes: Axes, grids: dict[str, Json]) -> None:
         axes.plot(temperatures, likelihoods, "o-", color=COLORS[method], markersize=4, label=label)
     axes.axvspan(0.9, 1.1, color="#eeeeee", label="the others' range")
     axes.set(xlabel="long horizon temperature", ylabel="log p, nats a character")
-    axes.legend()
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, fontsize=8, frameon=False)
 
 
 def plot_variety(axes: Axes, grids: dict[str, Json], myopic: Json) -> None:
