@@ -14,6 +14,7 @@ from lhts_hf.files import Json
 COLORS = {"paper": "#0072b2", "default": "#d55e00", "myopic": "#555555", "far-apart": "#009e73"}
 LABELS = {"paper": "Algorithm 1", "default": "our default"}
 TEXT = {"log_likelihood": 3, "distinct_8": 2, "repetition_4": 3}  # with their digits
+LEGEND_ABOVE: Json = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": 2, "fontsize": 8, "frameon": False}
 
 
 def gain(at: Json, temperature: str, myopic: Json) -> Json:
@@ -42,7 +43,7 @@ def plot_gains(axes: Axes, results: dict[str, Json], myopic: Json) -> None:
     axes.set(xscale="log", xlabel="batch size", ylabel="gain at T = 0.9, nats")
     axes.set_xticks(batches, map(str, batches))
     axes.minorticks_off()
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, fontsize=8, frameon=False)
+    axes.legend(**LEGEND_ABOVE)
 
 
 def plot_extrapolation(axes: Axes, grids: dict[str, Json]) -> None:
@@ -54,7 +55,7 @@ def plot_extrapolation(axes: Axes, grids: dict[str, Json]) -> None:
         axes.plot(temperatures, likelihoods, "o-", color=COLORS[method], markersize=4, label=label)
     axes.axvspan(0.9, 1.1, color="#eeeeee", label="the others' range")
     axes.set(xlabel="long horizon temperature", ylabel="log p, nats a character")
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, fontsize=8, frameon=False)
+    axes.legend(**LEGEND_ABOVE)
 
 
 def plot_variety(axes: Axes, grids: dict[str, Json], myopic: Json) -> None:
