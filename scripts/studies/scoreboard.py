@@ -85,7 +85,6 @@ class Benchmark(NamedTuple):
     read: Callable[[Path], list[Json]]
     options: Json  # for `evaluate_task`
     schema: str | None = None  # a file in DATA
-    batch: int = 12  # questions that are decoded at once. With long prompts or replies, more are slower on a CPU.
 
 
 BENCHMARKS = {
@@ -94,7 +93,6 @@ BENCHMARKS = {
         "word problems",
         word_problems,
         {**TERSE_PROMPT, "marker": "number", "max_new_tokens": 96},
-        batch=24,
     ),
     "xquad": Benchmark(
         "XQuAD",
@@ -128,6 +126,7 @@ BENCHMARKS = {
 class Cell(NamedTuple):
     model: str
     benchmark: str
+    batch: int = 100  # how many questions are decoded at once
 
     @property
     def name(self) -> str:
@@ -138,7 +137,12 @@ class Cell(NamedTuple):
         return f"{self.model.partition('/')[2]}, {BENCHMARKS[self.benchmark].title}"
 
 
-CELLS = [*(Cell(model, name) for name in BENCHMARKS for model in (GRANITE, SMOL)), Cell(LARGER_SMOL, "terse")]
+CELLS = [
+    *(Cell(model, "terse", batch=24) for model in (GRANITE, SMOL)),
+    *(Cell(model, "xquad", batch=12) for model in (GRANITE, SMOL)),
+    *(Cell(model, name) for name in ("alone", "e2e", "gsm8k") for model in (GRANITE, SMOL)),
+    Cell(LARGER_SMOL, "terse"),
+]
 
 # Each stage is one call of `evaluate_task`: its options, and the row of the table that each of its samplers becomes.
 STAGES: dict[str, tuple[Json, dict[str, str]]] = {
@@ -191,7 +195,7 @@ def measure(cell: Cell, stage: str, options: argparse.Namespace) -> None:
         asking = f"Extract the facts that the text states, as JSON. Leave out every other field. The schema is {schema}"
         settings = {**settings, "json_schema": schema, "system_prompt": asking}
     llm = _model(cell.model)
-    llm.batch_size = benchmark.batch * (1 if stage == "greedy" else WIDTH)
+    llm.batch_size = cell.batch * (1 if stage == "greedy" else WIDTH)
     progress = f"{cell.name}.greedy" if stage == "greedy" else cell.name  # a progress file has one batch size
     result = evaluate_task(
         llm,
