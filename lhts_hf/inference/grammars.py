@@ -16,8 +16,10 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..backends.base import Backend
+from ..model.placement import to_device
 from ..sampling.pools import ROOT, Link, Pool
 from .calls import WORD
+from .escapes import EscapingMatcher, Spellings
 from .replies import Prompt
 from .schemas import MAX_GRAMMAR_CHARACTERS, enforceable, json_expression, remark_on
 from .text import Detokenizer
@@ -117,7 +119,7 @@ class Vocabulary:
         is_token = first.startswith("<[")
         return f"{name}: {name}_text {' '.join(others)}\n{name}_text{'' if is_token else '[lazy]'}: {text} {first}"
 
-    def matcher(self, grammar: str, prompt: Prompt) -> LLMatcher:
+    def matcher(self, grammar: str, prompt: Prompt) -> EscapingMatcher:
         """Return a new matcher of `grammar`'s rule `reply`. A reasoning model may think first, in free text.
 
         The grammar may use the rules `content_opens` and `content_closes`, which match the model's marks for those.
@@ -144,23 +146,11 @@ class Vocabulary:
         for name, own in (("content_opens", marks.content_opens), ("content_closes", marks.content_closes)):
             choices = [self.sequence(mark) for mark in own] if prompt.is_chat else []
             rules.append(f"{name}: {' | '.join(dict.fromkeys([*choices, literal('')]))}")
-        return self._compiled("\n".join(rules)).deep_copy()
+        return EscapingMatcher(self._compiled("\n".join(rules)).deep_copy(), self._spellings)
 
     @cached_property
-    def slash_escapes(self) -> tuple[dict[int, list[int]], dict[int, list[int]]]:
-        """Tokens that spell JSON's `\\/`, which llguidance lacks, each with tokens that spell an escape that it has.
-
-        The first mapping has the tokens that hold the whole escape, and the second those that may follow a backslash.
-        """
-        whole, ending = {}, {}
-        for name, token in self._tokenizer.get_vocab().items():
-            if "/" in name or name == "<0x2F>":
-                text = self.bytes_of(token).decode(errors="replace")
-                if "\\/" in text:
-                    whole[token] = self._core.greedy_tokenize(text.replace("\\/", "\\u00e9"))
-                if text.startswith("/"):
-                    ending[token] = self._core.greedy_tokenize("u00e9" + text[1:].replace("\\/", "\\u00e9"))
-        return whole, ending
+    def _spellings(self) -> Spellings:
+        return Spellings(self._core)
 
     def _compile(self, grammar: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
@@ -199,8 +189,7 @@ class GrammarMask:
     """A step of `Rules.process` that allows only what keeps a reply valid. Each live prefix has its own matcher."""
 
     def __init__(self, backend: Backend, grammar: str, prompts: Sequence[Prompt]) -> None:
-        self._vocabulary = vocabulary = vocabulary_of(backend)
-        self._after_backslash: set[LLMatcher] = set()
+        vocabulary = vocabulary_of(backend)
         self._end_token_ids = backend.end_token_ids
         self._matchers = {(pool, ROOT): vocabulary.matcher(grammar, prompt) for pool, prompt in enumerate(prompts)}
 
@@ -209,7 +198,7 @@ class GrammarMask:
             self._advance(live.links())
         masks = {matcher: self._allowed(matcher, scores.shape[1]) for matcher in set(self._matchers.values())}
         allowed = torch.from_numpy(np.stack([masks[self._matchers[key]] for key in live.output_keys()]))
-        return scores.masked_fill(~allowed.to(scores.device, non_blocking=True), -torch.inf)
+        return scores.masked_fill(~to_device(allowed, scores.device), -torch.inf)
 
     def _advance(self, links: list[Link]) -> None:
         """Equal prefixes share a matcher. A parent's last child takes its matcher, and the others take copies."""
@@ -218,26 +207,16 @@ class GrammarMask:
         last_tokens = dict(distinct)
         children = {}
         for matcher, token in distinct:
-            children[matcher, token] = matcher if last_tokens[matcher] == token else matcher.deep_copy()
-        self._after_backslash, before = set(), self._after_backslash
-        for (matcher, token), child in children.items():
-            stand_in = self._stand_ins(matcher in before).get(token)
-            child.consume_tokens(stand_in if stand_in and not child.validate_tokens([token]) else [token])
-            if self._vocabulary.bytes_of(token).endswith(b"\\"):
-                self._after_backslash.add(child)
+            children[matcher, token] = matcher if last_tokens[matcher] == token else matcher.copy()
+        for (_, token), child in children.items():
+            child.consume(token)
         self._matchers = {key: children[step] for key, step in steps.items()}
 
-    def _stand_ins(self, is_after_backslash: bool) -> dict[int, list[int]]:
-        whole, ending = self._vocabulary.slash_escapes
-        return whole | ending if is_after_backslash else whole
-
-    def _allowed(self, matcher: LLMatcher, size: int) -> np.ndarray:
-        bits = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8)
-        if matcher.is_error() and not _is_stuck(matcher):
-            raise ValueError(f"The JSON schema is too complex to follow: {_reason(matcher)} Simplify it.")
-        allowed = np.unpackbits(bits, count=size, bitorder="little").astype(bool)
-        for token, stand_in in self._stand_ins(matcher in self._after_backslash).items():
-            if token < size and not (allowed[token] or matcher.is_stopped()):
-                allowed[token] = bool(stand_in) and matcher.validate_tokens(stand_in) == len(stand_in)
-        allowed[self._end_token_ids] = matcher.is_accepting()
+    def _allowed(self, own: EscapingMatcher, size: int) -> np.ndarray:
+        known = own.allowed()[:size]
+        if own.matcher.is_error() and not _is_stuck(own.matcher):
+            raise ValueError(f"The JSON schema is too complex to follow: {_reason(own.matcher)} Simplify it.")
+        allowed = np.zeros(size, dtype=bool)  # A model may have more outputs than its tokenizer has tokens.
+        allowed[: len(known)] = known
+        allowed[self._end_token_ids] = own.is_accepting()
         return allowed

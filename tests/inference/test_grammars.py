@@ -159,4 +159,4 @@ def test_the_command_takes_a_schema_or_its_file(tmp_path, capsys):
         main(
             ["generate", "--model", str(tmp_path), "--prompt", "one", "--max_new_tokens", "20", "--json_schema", given]
         )
-        assert '"café"' in capsys.readouterr().out
+        assert json.loads(capsys.readouterr().out.partition("\n")[2]) == "café"
