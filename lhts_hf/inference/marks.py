@@ -135,7 +135,6 @@ class ReplyMarks:
         self, parsed: ParsedReply, text: str, schemas: Mapping[str, Json] | None, progress: Progress
     ) -> None:
         forms = self.forms if schemas is None or schemas else ()
-        beginning = "|".join(form.beginning for form in forms) or "(?!)"
         opening = "|".join(map(loosely, self.content_opens)) or "(?!)"
         closing = "|".join(loosely(mark).removeprefix(r"\s*") for mark in self.content_closes) or "(?!)"
         is_writing = progress == "writing"
@@ -143,6 +142,8 @@ class ReplyMarks:
             return
         if found := regex.match(opening, text):
             text = text[found.end() :].lstrip("\n")
+            forms = tuple(form for form in forms if form.opens.strip() or form.keys)  # A first word is now no name.
+        beginning = "|".join(form.beginning for form in forms) or "(?!)"
         if is_writing:
             found = regex.search(f"{beginning}|{closing}", text)
             text = _settled(text[: found.start()] if found else text, f"{beginning}|{closing}")

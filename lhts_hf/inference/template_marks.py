@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from typing import cast
@@ -34,10 +35,11 @@ def _as_python(calls: Sequence[Call]) -> str:
     return f"<|tool_call_start|>[{', '.join(each)}]<|tool_call_end|>"
 
 
-# Some templates expect calls as part of the content. Such a model's form is known by a tag in its template or tokens.
+# Some templates expect calls as part of the content. Such a model's form is known by a tag or a phrase of its own.
 _KNOWN_WRITERS: dict[str, Callable[[Sequence[Call]], str]] = {
     "<|tool_call_start|>": _as_python,
     "<|tool_list_start|>": _as_python,
+    "List of tools: [": _as_python,
     "<|tool_call|>": lambda calls: f"<|tool_call|>[{', '.join(_as_json(calls))}]",
     "<tool_call>": lambda calls: "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in _as_json(calls)),
 }
@@ -82,7 +84,10 @@ def turn(calls: Sequence[Call] = (), content: str = "", reasoning: str = "") -> 
 
 def tools_with(types: dict[str, str]) -> list[Json]:
     """Return the made-up functions, with parameters of these types."""
-    properties = {key: {"type": kind, "description": "a"} for key, kind in types.items()}
+    properties: Json = {key: {"type": kind, "description": "a"} for key, kind in types.items()}
+    for schema in properties.values():
+        if schema["type"] == "object":  # as pydantic describes a dict. Command R+'s template needs the key.
+            schema["additionalProperties"] = True
     parameters = {"type": "object", "properties": properties, "required": [], "additionalProperties": False}
     functions = [{"name": name, "description": "a", "parameters": parameters} for name in FUNCTIONS]
     return [{"type": "function", "function": function} for function in functions]
@@ -102,10 +107,15 @@ class TemplateProbe:
         self._tools = tools_with(dict.fromkeys(_KEYS, "string"))
         self._thinking = [name for name in _THINKING if regex.search(rf"(?<![.'\"])\b{name}\b", self._source)]
         self.write_calls: Callable[[Sequence[Call]], str] | None = None
+        self._takes_json_text = False
         self.takes_tools = regex.search(r"\btools\b", self._source) is not None
-        if self._source and FUNCTIONS[0] not in self._attempt([turn([Call(FUNCTIONS[0], {})])], FUNCTIONS[0]):
-            known = [*tokenizer.get_added_vocab(), *regex.findall(TAG, self._source)]
-            self.write_calls = next((write for tag, write in _KNOWN_WRITERS.items() if tag in known), None)
+        one_call = [turn([Call(FUNCTIONS[0], {})])]
+        if self._source and not self._attempt(one_call):  # A few templates want arguments as OpenAI's API has them.
+            self._takes_json_text = True
+            self._takes_json_text = bool(self._attempt(one_call))
+        if self._source and FUNCTIONS[0] not in self._attempt(one_call, FUNCTIONS[0]):
+            known = "\n".join([*tokenizer.get_added_vocab(), self._source])
+            self.write_calls = next((write for sign, write in _KNOWN_WRITERS.items() if sign in known), None)
 
     def for_template(self, message: Json) -> Json:
         """Return an assistant's message in a shape that the template writes whole."""
@@ -115,6 +125,10 @@ class TemplateProbe:
             written = self.write_calls([Call(**call["function"]) for call in message["tool_calls"]])
             others = {key: value for key, value in message.items() if key != "tool_calls"}
             return {**others, "content": "\n".join(filter(None, [message.get("content"), written]))}
+        if self._takes_json_text:
+            message = deepcopy(message)
+            for call in message["tool_calls"]:
+                call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         return message
 
     @cached_property
@@ -176,10 +190,14 @@ class TemplateProbe:
             marks = self._with_reasoning(marks)
         with suppress(ValueError):
             text = self._after_reasoning(marks, turn(content=_CONTENT, reasoning=THOUGHT))
-            opens, closes = (mark.strip() if regex.search(TAG, mark) else "" for mark in text.split(_CONTENT))
+            before, after = text.split(_CONTENT)
+            opens, closes = (mark.strip() if regex.search(TAG, mark) else "" for mark in (before, after))
+            if before.endswith("\n"):  # Functionary names the recipient on a line of its own.
+                opens = before.strip()
             marks = replace(marks, content_opens=(opens,) * bool(opens), content_closes=(closes,) * bool(closes))
         try:
-            return _with_variants(marks, self._call_form(marks))
+            form = self._call_form(marks)
+            return _with_variants(marks, form, *self._form_after_content(marks, form))
         except ValueError as error:
             fault = str(error) if str(error).startswith("it ") else "it does not write a call's name and arguments"
             return replace(marks, fault=fault) if self.takes_tools else replace(marks, forms=(_BARE_JSON,))
@@ -216,6 +234,14 @@ class TemplateProbe:
         place = (prompt + text).find(marks.reasoning_closes, (prompt + text).find(THOUGHT) + 1)
         is_closed = place >= 0 and (THOUGHT in text or place + len(marks.reasoning_closes) > len(prompt))
         return (prompt + text)[place + len(marks.reasoning_closes) :] if is_closed else text
+
+    def _form_after_content(self, marks: ReplyMarks, form: CallForm) -> list[CallForm]:
+        """Return the form of calls that follow content, if the prompt holds the mark that opens a first call."""
+        if form.opens.strip() or form.keys:
+            return []
+        text = self._after_reasoning(marks, turn([Call(FUNCTIONS[0], {})], _CONTENT))
+        opens = _between(text, _CONTENT, FUNCTIONS[0]) if _CONTENT in text else ""
+        return [replace(form, opens=opens)] if opens.strip() else []
 
     def _call_form(self, marks: ReplyMarks) -> CallForm:
         def text_of(*arguments: Json) -> str:
@@ -288,9 +314,9 @@ def _pair_marks(text_of: Callable[[Json], str]) -> tuple[PairMarks, int, int]:
     return pairs, name_end + len(head), one.index(_TEXT) + len(_TEXT) + len(plain.after)
 
 
-def _with_variants(marks: ReplyMarks, form: CallForm) -> ReplyMarks:
-    """Add the template's form of calls, and the known ways in which its models depart from it."""
-    forms = [form]
+def _with_variants(marks: ReplyMarks, form: CallForm, *others: CallForm) -> ReplyMarks:
+    """Add the template's forms of calls, and the known ways in which its models depart from it."""
+    forms = [form, *others]
     own_id = rf'\[CALL_ID\]{WORD}|, "id": "{WORD}"'  # Mistral's models may leave out the id
     forms.append(replace(form, head=regex.sub(own_id, "", form.head), brace=regex.sub(own_id, "", form.brace)))
     if form.keys and form.opens.strip():  # small models may leave out the tags around a JSON call

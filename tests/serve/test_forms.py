@@ -124,6 +124,24 @@ def test_a_template_that_expects_calls_in_the_content_gets_them_there():
     assert '[Ship(code="a\'b")]' in seen[-1]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("remark", ["", "One moment."])
+def test_a_template_may_name_recipients_and_take_arguments_as_text(remark, stream):
+    call = "{{ '>>>' + c.function.name + '\\n' + c.function.arguments }}"
+    own = scripted.tokenizer(forms.template(call, thought="", content=">>>all\n{{ m.content }}", opening=">>>"))
+    assert round_trip_fault(own) is None
+    said = f"all\n{remark}>>>" * bool(remark) + f"Ship\n{json.dumps(CALL[1])}"
+
+    def script(prompt):
+        return "all\nDone." if f">>>Ship\n{json.dumps(CALL[1], ensure_ascii=False)}" in prompt else said
+
+    with serving(scripted.llm(script, own), temperature=0, max_new_tokens=200) as server:
+        first = ask(server, CHAT, stream, tools=LOOSE).message
+        assert (first.content or "", calls_of(first)) == (remark, [CALL])
+        second = ask(server, [*CHAT, first, {"role": "tool", "content": "sent"}], stream, tools=LOOSE).message
+        assert (second.content, calls_of(second)) == ("Done.", [])
+
+
 def test_a_template_that_fails_the_round_trip_refuses_tools():
     lossy = forms.FORMS["xml"][0].replace("{{ v if v is string", "{{ v[:9] if v is string")
     own = scripted.tokenizer(lossy)
