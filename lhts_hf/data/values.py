@@ -39,9 +39,9 @@ def check_nesting(record: Row, where: str) -> None:
 def _is_too_deep(value: object) -> bool:
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        nested = {id(item): item for item in level if isinstance(item, _CONTAINERS)}
-        if not nested:
+        if not any(issubclass(kind, _CONTAINERS) for kind in set(map(type, level))):
             return False
+        nested = {id(item): item for item in level if isinstance(item, _CONTAINERS)}
         level = [item for part in nested.values() for item in (part.values() if isinstance(part, dict) else part)]
     return True
 
@@ -135,8 +135,12 @@ def as_list(value: object, expected: str) -> list[object]:
 
 
 def as_integers(value: object, what: str, allowed: range, also: int = 0) -> list[int]:
+    items = as_list(value, f"a list of {what}")
+    numbers = [item for item in items if type(item) is int and item in allowed]
+    if len(numbers) == len(items):  # the usual case, which needs no conversion
+        return numbers
     numbers = []
-    for item in as_list(value, f"a list of {what}"):
+    for item in items:
         is_digits = isinstance(item, str) and re.fullmatch(r"\s*-?\d{1,10}\s*", item)
         is_mask_value = len(allowed) == 2 and item in (0, 1)  # such as True or 1.0
         if (is_digits or is_mask_value) and isinstance(item, str | int | float):

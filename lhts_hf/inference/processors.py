@@ -43,8 +43,8 @@ def processors_for(
     steps: list[Process] = [] if grammar is None else [grammar]
     if suppressed := [t for t in backend.defaults.get("suppress_tokens") or () if t < backend.vocabulary_size]:
         steps.append(_forbidding(suppressed))
-    is_search = params.kind.is_deterministic and params.kind.is_wide  # its temperature of 0 is not the scores'
-    if set(temperatures) != {1} and not (is_search or params.kind.has_particles):  # particles apply it themselves
+    # A sampler that draws nothing has no use for a temperature, and particles apply it themselves.
+    if set(temperatures) != {1} and not (params.kind.is_deterministic or params.kind.has_particles):
         steps.append(_dividing(temperatures))
     if params.top_k:
         steps.append(_from_transformers(TopKLogitsWarper(params.top_k)))

@@ -54,7 +54,7 @@ class ScaledLoraLinear(lora.Linear):
         if call is None or self.disable_adapters:
             return self.base_layer(x, *args, **kwargs)
         if call.merged is not None and type(self.base_layer) in (nn.Linear, Conv1D):
-            return nn.functional.linear(x, call.merged[self], self.bias)
+            return call.merged[self](x, self.bias)
         result = self.base_layer(x, *args, **kwargs)
         down = self.lora_A["default"].get_parameter("weight")
         up = self.lora_B["default"].get_parameter("weight")

@@ -100,13 +100,32 @@ class Lookahead(nn.Module):
             return add_change(hidden.to(state.device), strength.to(state.device)[:, None, None] * change)
 
 
+class MergedLayer(NamedTuple):
+    """A linear layer's weight with its adapter, at one temperature.
+
+    In float32 the two are added. In half precision the sum would round much of the adapter away. There the adapter's
+    second matrix stands beside the weight, as more columns, so that one product sums both before it rounds.
+    """
+
+    weight: Tensor  # (outputs, inputs), or with `down` (outputs, inputs + rank)
+    down: Tensor | None = None  # (rank, inputs): the adapter's first matrix, if it has not been added
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self.down is not None:
+            x = torch.cat([x, nn.functional.linear(x, self.down)], -1)
+        return nn.functional.linear(x, self.weight, bias)
+
+
+Merged = dict[nn.Module, MergedLayer]
+
+
 class Conditioning(NamedTuple):
     """Holds what the layers inside a stock network need to know during one call of q_T."""
 
     strength: Tensor  # 1 - T, (rows,)
     prefix: TemperaturePrefix
     is_prefix: Tensor  # (rows, length)
-    merged: dict[nn.Module, Tensor] | None  # This maps each adapted layer to its weight with the adapter added.
+    merged: Merged | None
 
 
 class _Current(threading.local):

@@ -1,44 +1,50 @@
-"""Add the adapter into the weights for one temperature, so that a trained model decodes at a stock one's cost.
+"""Merge the adapter with the weights for one temperature, so that a trained model decodes at a stock one's cost.
 
-The sums are kept beside the model, which is not changed, and are reused until the temperature or a weight changes.
+The results are kept beside the model, which is not changed, and are reused until the temperature or a weight changes.
 Writing to a weight's `.data` leaves no trace, so each call of `merged_weights` reads the weights, at about the cost of
 one token. Call it once for a request, and not for each token.
-
-Half-precision weights are never merged into: much of an update is smaller than their rounding step, and would be lost.
 """
 
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import psutil
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from .adapter import ScaledLoraLinear
+from .conditioning import Merged, MergedLayer
 from .frozen_linear import autocast_dtype
-from .frozen_updates import can_be_added_to, updated_weight
+from .frozen_updates import FrozenUpdate, can_be_added_to, frozen_updates
+from .memory import free_memory
 from .network import Network
 
+_MEMORY_SHARE = 0.25  # of the free memory, which is what a batch leaves of it
+_RANK_STEP = 8  # A GPU's fast kernels need rows of a multiple of this length.
 
-class _Merged(NamedTuple):
+
+class _Latest(NamedTuple):
     settings: list[object]  # the strength, the layers with their scales, and which base weights were used
     adapter: Tensor  # a copy of the adapter's weights
     fingerprint: Tensor  # of the base weights
-    weights: dict[nn.Module, Tensor]
+    weights: Merged
 
 
-_latest: WeakKeyDictionary[nn.Module, _Merged] = WeakKeyDictionary()
+_latest: WeakKeyDictionary[nn.Module, _Latest] = WeakKeyDictionary()
 
 
-def merged_weight(layer: ScaledLoraLinear, strength: float) -> Tensor:
-    """Return the layer's weight plus `strength` times its adapter, in the base layer's layout and precision."""
-    return torch.add(updated_weight(layer.base_layer), layer.get_delta_weight("default"), alpha=strength).to(
-        layer.weight.dtype
-    )
-
-
-def _free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+def _merged_layer(layer: ScaledLoraLinear, strength: float) -> MergedLayer:
+    """Return the layer's weight with `strength` times its adapter, and with any frozen update that it has."""
+    weight = layer.weight.T if layer.fan_in_fan_out else layer.weight
+    down, up = (part.get_parameter("default.weight").float() for part in (layer.lora_A, layer.lora_B))
+    update = FrozenUpdate(down, strength * layer.scaling["default"] * up)
+    for frozen in frozen_updates(layer).values():
+        update = update.plus(frozen.to(weight.device))
+    if torch.finfo(weight.dtype).bits >= 32:
+        return MergedLayer(weight + update.up @ update.down)
+    spare = -len(update.down) % _RANK_STEP
+    widened = torch.cat([weight, pad(update.up, (0, spare)).to(weight.dtype)], 1)
+    return MergedLayer(widened, pad(update.down, (0, 0, 0, spare)).to(weight.dtype))
 
 
 def _fingerprint(weights: list[Tensor]) -> Tensor:
@@ -55,10 +61,10 @@ def _fingerprint(weights: list[Tensor]) -> Tensor:
 
 
 @torch.no_grad()
-def merged_weights(network: Network, temperatures: Tensor) -> dict[nn.Module, Tensor] | None:
-    """Return each adapted layer's merged weight, (outputs, inputs), for rows that all have one temperature.
+def merged_weights(network: Network, temperatures: Tensor) -> Merged | None:
+    """Return each adapted layer's merged weight, for rows that all have one temperature.
 
-    The result is None if the temperatures differ, or if merging would lose precision or take too much memory.
+    The result is None if the temperatures differ, or if merging would take too much memory.
     """
     strength, *others = (1 - temperatures).unique().tolist()
     layers = [module for module in network.modules() if isinstance(module, ScaledLoraLinear)]
@@ -66,8 +72,6 @@ def merged_weights(network: Network, temperatures: Tensor) -> dict[nn.Module, Te
     if others or not layers or network.training or autocast_dtype(bases[0].device):
         return None
     if not all(can_be_added_to(layer.base_layer) and layer.weight.device == bases[0].device for layer in layers):
-        return None
-    if any(torch.finfo(base.dtype).bits < 32 for base in bases):
         return None
     factors = [part.get_parameter("default.weight") for layer in layers for part in (layer.lora_A, layer.lora_B)]
     adapter = nn.utils.parameters_to_vector(factors)
@@ -80,11 +84,10 @@ def merged_weights(network: Network, temperatures: Tensor) -> dict[nn.Module, Te
         return latest.weights
     del latest
     forget_merged(network)
-    if 2 * sum(base.nbytes for base in bases) > _free_memory(bases[0].device):
+    if sum(base.nbytes for base in bases) > _MEMORY_SHARE * free_memory(bases[0].device):
         return None
-    sums = {layer: merged_weight(layer, strength) for layer in layers}
-    weights: dict[nn.Module, Tensor] = {layer: w.T if layer.fan_in_fan_out else w for layer, w in sums.items()}
-    _latest[network] = _Merged(settings, adapter, fingerprint, weights)
+    weights: Merged = {layer: _merged_layer(layer, strength) for layer in layers}
+    _latest[network] = _Latest(settings, adapter, fingerprint, weights)
     return weights
 
 

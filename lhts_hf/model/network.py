@@ -84,16 +84,22 @@ def logit_cap(config: PreTrainedConfig) -> float | None:
     return next(filter(None, (getattr(config, name, None) for name in names)), None)
 
 
-def finish_logits(logits: Tensor, config: PreTrainedConfig) -> Tensor:
-    """Apply what follows the output layer: Cohere, Granite and Falcon-H1 scale the logits, and Gemma 2 caps them."""
-    scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
-    scaling = getattr(config, "logits_scaling", None) or 1
-    scale *= scaling if config.model_type == "hyperclovax" else 1 / scaling
-    if scale != 1:
-        logits = logits * scale
-    if cap := logit_cap(config):
-        logits = torch.tanh(logits / cap) * cap
-    return logits
+class LogitFinish(NamedTuple):
+    """What follows the output layer: Cohere, Granite and Falcon-H1 scale the logits, and Gemma 2 caps them."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig) -> Self:
+        scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
+        scaling = getattr(config, "logits_scaling", None) or 1
+        return cls(scale * (scaling if config.model_type == "hyperclovax" else 1 / scaling), logit_cap(config))
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.scale != 1:
+            logits = logits * self.scale
+        return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
 
 
 @dataclass
@@ -102,7 +108,7 @@ class OutputHead:
 
     weight: Tensor
     bias: Tensor | None
-    config: PreTrainedConfig
+    finish: LogitFinish
 
     @classmethod
     def of(cls, network: Network) -> Self:
@@ -114,7 +120,7 @@ class OutputHead:
                 weight = weight - weight.detach().mean(0)
             weight = weight.to(dtype)
             bias = None if bias is None else bias.to(dtype)
-        return cls(weight, bias, config)
+        return cls(weight, bias, LogitFinish.of(config))
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -122,4 +128,4 @@ class OutputHead:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         logits = nn.functional.linear(hidden.to(self.weight), self.weight, self.bias)
-        return finish_logits(logits.float(), self.config)
+        return self.finish(logits.float())

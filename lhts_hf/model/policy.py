@@ -10,10 +10,10 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 from .adapter import keep_strength_in_recomputation
-from .conditioning import Conditioning, Lookahead, TemperaturePrefix, conditioned
+from .conditioning import Conditioning, Lookahead, Merged, TemperaturePrefix, conditioned
 from .configuration import LHTSConfig
 from .frozen_linear import FrozenLinear, autocast_dtype, has_large_weights
-from .network import Network, OutputHead, body_of, call_with_positions, finish_logits, mask_if_padded, traits_of
+from .network import LogitFinish, Network, OutputHead, body_of, call_with_positions, mask_if_padded, traits_of
 from .placement import execution_device, to_device
 from .prefix import positions_of
 from .rope import VaryingRope
@@ -34,7 +34,7 @@ class Policy:
     lookahead: Lookahead | None = None
     myopic_skip: bool = False
     start_token_id: int | None = None  # This replaces whatever id is at position 0.
-    merged: dict[torch.nn.Module, Tensor] | None = None  # weights that hold the adapter at the rows' one temperature
+    merged: Merged | None = None  # weights that hold the adapter at the rows' one temperature
 
     _products: FrozenLinear = field(default_factory=FrozenLinear)
 
@@ -49,8 +49,13 @@ class Policy:
 
     def fast_products(self) -> AbstractContextManager[object]:
         """Return a context that speeds up passes with no gradient. It does nothing where it would only add overhead."""
-        can_help = (self.device.type == "cpu" or autocast_dtype(self.device)) and self._has_large_weights
+        is_cpu_float32 = self.device.type == "cpu" and self._dtype == torch.float32
+        can_help = (is_cpu_float32 or autocast_dtype(self.device)) and self._has_large_weights
         return self._products if can_help else nullcontext()
+
+    @cached_property
+    def _dtype(self) -> torch.dtype:
+        return self.network.dtype
 
     @cached_property
     def _has_large_weights(self) -> bool:
@@ -138,7 +143,7 @@ class Policy:
             output = self.body(input_ids, position_ids, temperatures, **kwargs)
             layer = self.network.get_output_embeddings()
             logits = layer(output["last_hidden_state"].to(input_ids.device)[:, kept].to(layer.weight.dtype)).float()
-            logits = finish_logits(logits, self.network.config.get_text_config())
+            logits = LogitFinish.of(self.network.config.get_text_config())(logits)
         logits = logits.to(input_ids.device) * self.logit_scale(temperatures.to(input_ids.device))[:, None, None]
         rest = {name: output.get(name) for name in ("cache", "hidden_states", "attentions")}
         return CausalLMOutputWithPast(logits=logits, **rest)

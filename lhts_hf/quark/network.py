@@ -38,7 +38,7 @@ class ControlledModel(nn.Module):
         """Return p, and the trained model with no logits for its control tokens."""
         own = Policy(self.model)
         weight, *bias = (part[: self.size] for part in own.head.parameters)
-        own.head = OutputHead(weight, bias[0] if bias else None, own.head.config)
+        own.head = OutputHead(weight, bias[0] if bias else None, own.head.finish)
         return Policy(nn.Module.to(self.reference, self.model.device)), own
 
     def _states(self, policy: Policy, firsts: list[int], samples: list[QuarkSample]) -> tuple[Tensor, Tensor]:

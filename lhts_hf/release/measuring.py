@@ -15,7 +15,7 @@ from ..backends.torch.predictor import decode
 from ..backends.torch.scoring import reply_states
 from ..core.intervals import Estimate, mean
 from ..hf.modeling import LHTSForCausalLM
-from ..model.network import Network, finish_logits
+from ..model.network import LogitFinish, Network
 from ..model.policy import Policy
 from ..model.prefix import pad_left
 from ..sampling.independent import IndependentSamples
@@ -75,7 +75,7 @@ def _predictions(policy: Policy, temperature: float) -> Predict:
         prompts, replies = [sample.prompt for sample in samples], [sample.reply for sample in samples]
         for hidden in reply_states(policy, prompts, replies, temperature):
             logits = layer(hidden[None].to(layer.weight.dtype))[0].float()  # the layer itself may be adapted
-            yield scale * finish_logits(logits, policy.network.config.get_text_config()).cpu()
+            yield scale * LogitFinish.of(policy.network.config.get_text_config())(logits).cpu()
 
     return predict
 

@@ -1,5 +1,6 @@
 """Ordinary sampling, a token at a time, of one reply or of several for a vote."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,10 +23,14 @@ class GrowingSamples(NamedTuple):
 
 @dataclass
 class IndependentSamples:
-    """Draws `branches` independent samples for each prompt. A seed's first sample is the same for any number."""
+    """Draws `branches` independent samples for each prompt. A seed's first sample is the same for any number.
+
+    If it `is_greedy`, it takes the likeliest token, and draws no random numbers.
+    """
 
     branches: int
     rules: Rules
+    is_greedy: bool = False
 
     def init(self, prompts: Prompts) -> GrowingSamples:
         count = len(prompts.input_ids)
@@ -34,27 +39,32 @@ class IndependentSamples:
         )
 
     def step(self, state: GrowingSamples, prediction: Prediction) -> tuple[GrowingSamples, Extension]:
-        before = state.live
+        before = live = state.live
         parents = torch.arange(self.branches).expand_as(before.filled)
+        scores = self.rules.scores(before, prediction.log_q)
+        rows = torch.arange(len(scores), device=scores.device)
         if before.tokens.shape[2] == 0:  # all samples fork from the prompt's one row
             parents = torch.zeros_like(parents)
-        live = before.take(parents)
+            live = before.take(parents)
+            rows = rows[:, None].expand(-1, self.branches).flatten()
+            scores = scores[rows]
+        filled = live.filled
 
-        device = prediction.log_q.device
-        rows = to_device(before.rows.gather(1, parents)[live.filled], device)
-        probabilities = self.rules.scores(before, prediction.log_q).softmax(-1)
-        if len(rows) != len(probabilities):
-            probabilities = probabilities[rows]
-        uniforms = self.rules.uniforms(*parents.shape)[live.filled]
-        drawn = draw(probabilities, to_device(uniforms.float(), device))
-        found = torch.stack([drawn.float(), prediction.log_p[rows, drawn], pick(probabilities, drawn)]).cpu().double()
+        if self.is_greedy:
+            drawn = scores.argmax(-1)
+            is_possible = pick(scores, drawn) > -math.inf
+        else:
+            probabilities = scores.softmax(-1)
+            drawn = draw(probabilities, to_device(self.rules.uniforms(*parents.shape)[filled].float(), scores.device))
+            is_possible = pick(probabilities, drawn) >= 0  # A row with no token left is all NaN.
+        found = torch.stack([drawn.float(), prediction.log_p[rows, drawn], is_possible.float()]).cpu().double()
         if found[1].isnan().any():
             raise FloatingPointError(NOT_FINITE)
-        if found[2].isnan().any():
+        if not found[2].all():
             raise ValueError("A reply was left with no token to draw. Loosen the options that forbid tokens.")
 
-        tokens = torch.full_like(parents, NO_TOKEN).masked_scatter(live.filled, found[0].long())
-        log_probs = torch.zeros_like(live.log_probs).masked_scatter(live.filled, found[1])
+        tokens = torch.full_like(parents, NO_TOKEN).masked_scatter(filled, found[0].long())
+        log_probs = torch.zeros_like(live.log_probs).masked_scatter(filled, found[1])
         live = live.extend(tokens, live.log_weights, log_probs)
         ends = self.rules.ends(live, parents)
         ended = live._replace(log_weights=state.ended.log_weights.masked_fill(ends, 0))

@@ -354,7 +354,7 @@ class Sampler(NamedTuple):
 
 
 def _samples(params: ResolvedParams, rules: Rules) -> IndependentSamples:
-    return IndependentSamples(params.branches, rules)
+    return IndependentSamples(params.branches, rules, is_greedy=params.kind.is_deterministic)
 
 
 def _beams(params: ResolvedParams, rules: Rules) -> BeamSearch:

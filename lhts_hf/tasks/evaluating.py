@@ -19,7 +19,6 @@ from ..files import Json, digest, locked
 from ..hf.backend import TorchBackend
 from ..hub.guard import protecting
 from ..inference.earlier_runs import with_recorded_start_token
-from ..inference.engine import check_prompts
 from ..inference.journal import Journal, unfinished_identity
 from ..inference.left_out import SMALL
 from ..inference.length_bonuses import LENGTH_BONUSES
@@ -181,9 +180,7 @@ class Evaluation:
         rows = min(options.batch_size, llm.backend.max_rows or options.batch_size)
         for size in {setting.branches for setting in settings}:
             llm.backend.check_room(max(1, min(len(task.questions), rows // size)), size)
-        prompts = as_recorded(llm.runner.ask(task.prompter, task.questions), llm.backend, earlier)
-        for setting in settings:
-            check_prompts(llm.backend, prompts, setting)
+        prompts = as_recorded(llm.runner.ask(task.prompter, task.questions, settings), llm.backend, earlier)
 
         def as_json(values: Json) -> Json:
             return values | ({"reward": reward_identity(values["reward"], prompts)} if values.get("reward") else {})

@@ -28,7 +28,7 @@ from lhts_hf.core.intervals import mean, ratio, show
 from lhts_hf.data.options import PromptOptions
 from lhts_hf.hf.checkpoints import own_tokenizer
 from lhts_hf.model.adapter import ScaledLoraLinear
-from lhts_hf.model.merging import merged_weight
+from lhts_hf.model.conditioning import Merged, MergedLayer
 from lhts_hf.model.network import Network
 from lhts_hf.model.prefix import pad_left
 from lhts_hf.release.folding import fold, lower_precision
@@ -89,8 +89,13 @@ def ways(model: LHTSForCausalLM, exact: LHTSForCausalLM, whole: Network) -> Iter
     yield "Decoding", partial(by_decoding, TorchPredictor(model.reference(), model.policy(), merges=True))
     if network.dtype == torch.bfloat16:
         layers = [layer for layer in network.modules() if isinstance(layer, ScaledLoraLinear)]
-        merged = replace(model.policy(), merged={layer: merged_weight(layer, 1 - T) for layer in layers})
-        yield "Control: decoding with merged weights", partial(by_decoding, TorchPredictor(model.reference(), merged))
+        sums = {layer: layer.weight + (1 - T) * layer.get_delta_weight("default") for layer in layers}
+        rounded: Merged = {layer: MergedLayer(weight.bfloat16()) for layer, weight in sums.items()}
+        merged = replace(model.policy(), merged=rounded)
+        yield (
+            "Control: the update rounded into the weights",
+            partial(by_decoding, TorchPredictor(model.reference(), merged)),
+        )
     with tempfile.TemporaryDirectory() as folder:
         save_peft_adapter(Path(folder), lora_updates(network, T), stock_copy(network), "base", None)
         yield "Adapter export, in peft", in_torch(load_peft_adapter(Path(folder), stock_copy(network)), T)

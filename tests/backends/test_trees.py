@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 
-from lhts_hf import LHTSForCausalLM
+from lhts_hf import LLM, LHTSForCausalLM, SamplingParams
 from lhts_hf.backends.torch.probes import WELL_KNOWN
 from lhts_hf.backends.torch.trees import Branch, TokenTree, TreeDecoder, tree_hidden_states
 from lhts_hf.model import attention
@@ -87,6 +87,27 @@ def test_gradients_are_those_of_plain_rows(recomputes):
     assert len(hidden) == 60 + 3 + 1 + 4
     found = torch.autograd.grad(hidden[torch.cat(places)].sin().mean(), weights)
     assert_close(found, torch.autograd.grad(plain.sin().mean(), weights), atol=1e-4, rtol=1e-3)
+
+
+def test_a_compiled_network_gives_the_same_replies_and_is_not_compiled_again_as_trees_change():
+    llm = LLM(tiny.learned("llama", num_hidden_layers=3, max_position_embeddings=256), tokenizer=tiny.tokenizer())
+    graphs = []
+
+    def replies(prompts, length):
+        params = SamplingParams(sampler="model_particles", max_new_tokens=length, ignore_eos=True, seed=0)
+        return [reply.tokens for reply in llm.generate(prompts, params)]
+
+    calls = [(["abc", "d" * 40], 6), (["ab"], 2), (["abc", "e" * 30, "fg", "hij"], 40)]
+    expected = [replies(*call) for call in calls]
+    body = llm.backend.model.language_model.model
+    body.compile(backend=lambda graph, inputs: graphs.append(graph) or graph.forward, dynamic=True)
+    try:
+        assert [replies(*call) for call in calls[:2]] == expected[:2]
+        compiled = len(graphs)
+        assert replies(*calls[2]) == expected[2]
+        assert len(graphs) == compiled > 0
+    finally:
+        torch.compiler.reset()
 
 
 @pytest.fixture

@@ -3,14 +3,14 @@ import torch
 from transformers import PreTrainedConfig
 
 from lhts_hf.core.chunked_loss import Distribution, chunked_loss
-from lhts_hf.model.network import OutputHead
+from lhts_hf.model.network import LogitFinish, OutputHead
 
 
 def problem(count, config, bias=True):
     weight, offset, hidden = (torch.randn(shape, requires_grad=True) for shape in ((70, 8), (70,), (count, 8)))
-    head = OutputHead(weight, offset if bias else None, PreTrainedConfig(**config))
+    head = OutputHead(weight, offset if bias else None, LogitFinish.of(PreTrainedConfig(**config)))
     student = Distribution(head, hidden, 0.5 + torch.rand(count))
-    other = OutputHead(torch.randn(70, 8), None, PreTrainedConfig())
+    other = OutputHead(torch.randn(70, 8), None, LogitFinish())
     teacher = Distribution(other, torch.randn(count, 8), 0.5 + torch.rand(count))
     parameters = [weight, offset] if bias else [weight]
     return student, teacher, parameters, torch.randint(70, (count,)), torch.randn(count), torch.rand(count)
@@ -52,7 +52,7 @@ def test_a_fully_masked_batch_gives_zero_loss_and_zero_gradient():
 
 def test_huge_weights_do_not_overflow_a_half_precision_head():
     student, teacher, _, tokens, _, scale = problem(6, {})
-    student = student._replace(head=OutputHead(student.head.weight.detach().half(), None, PreTrainedConfig()))
+    student = student._replace(head=OutputHead(student.head.weight.detach().half(), None, LogitFinish()))
     weights = torch.full((6,), 1e6)
     chunked_loss(
         student, teacher, [], tokens, weights, scale, teacher_weight=1, kl_beta=0, chunk_size=4

@@ -56,15 +56,28 @@ def test_the_smallest_write_to_a_base_weight_is_noticed():
     assert merged_weights(network, half) is not weights
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_decodes_with_the_logits_of_forward(dtype):
-    model = tiny.learned("llama", size=0.02)
-    for name, weight in model.language_model.named_parameters():
+@torch.no_grad()
+def test_in_half_precision_a_merged_layer_keeps_an_update_below_the_rounding_step(dtype, family):
+    network = tiny.learned(family, hidden_size=64).language_model
+    for name, weight in network.named_parameters():
         if "lora_" not in name:
             weight.data = weight.data.to(dtype)
-    assert merged_weights(model.language_model, torch.tensor([0.9])) is None
-    output = model.generate(torch.tensor([[5, 6, 7]]), long_horizon_temperature=0.9, **OPTIONS)
-    assert torch.equal(output.logits[0][0], tiny.logits(model, temperature=0.9)[-1])
+    layer = next(module for module in network.modules() if isinstance(module, ScaledLoraLinear))
+    size = torch.finfo(dtype).eps / 8 * layer.weight.float().norm()
+    layer.lora_B["default"].weight.mul_(size / (0.1 * layer.get_delta_weight("default")).norm())
+    weight, update = (
+        part if layer.fan_in_fan_out else part.T for part in (layer.weight, 0.1 * layer.get_delta_weight("default"))
+    )
+    x = torch.randn(4096, 64).to(dtype)
+    wanted = x.float() @ update
+
+    def kept(output):
+        return float(((output.float() - x.float() @ weight.float()) * wanted).sum() / wanted.square().sum())
+
+    assert kept(x @ (weight + update).to(dtype)) < 0.7
+    assert kept(merged_weights(network, torch.tensor([0.9]))[layer](x, None)) == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

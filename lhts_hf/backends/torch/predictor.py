@@ -8,6 +8,7 @@ from operator import eq
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from ...model.attention import takes_trees
@@ -74,10 +75,11 @@ class _Lane:
     def distinct(self) -> tuple[Tensor, Tensor]:
         """Return the indices of the distinct sequences, and for each sequence its place among those."""
         each = torch.arange(len(self.temperatures))
-        if not isinstance(self.decoder, TreeDecoder):
+        ends = [int(path.slots[-1]) for path in self.decoder.paths] if isinstance(self.decoder, TreeDecoder) else []
+        if len(set(ends)) == len(ends):
             return each, each
-        ends, which = torch.tensor([path.slots[-1] for path in self.decoder.paths]).unique(return_inverse=True)
-        return (each, each) if len(ends) == len(each) else (torch.empty_like(ends).scatter_(0, which, each), which)
+        distinct, which = torch.tensor(ends).unique(return_inverse=True)
+        return torch.empty_like(distinct).scatter_(0, which, each), which
 
 
 def _common(first: range, second: range) -> range:
@@ -171,7 +173,7 @@ class TorchPredictor:
 
     def _quickest(self, lane: _Lane, may_merge: bool) -> Policy:
         """Return the lane's policy. If its sequences have one temperature, return one that skips the adapter's work."""
-        temperature, *others = lane.temperatures.unique().tolist()
+        temperature, *others = set(lane.temperatures.tolist())
         if others or not self._p_is_q_at_one:
             return lane.policy
         if temperature == 1:
@@ -201,11 +203,11 @@ class TorchPredictor:
         log_q = log_p
         if (places[1] != _NONE).any():
             log_q = take_rows(table, torch.where(places[1] == _NONE, places[0], places[1]))
-        # A full finetune's p may be another width than its q.
-        width = next(hidden.shape[1] for lane, hidden in zip(lanes, states, strict=True) if (lane.places[0] >= 0).any())
-        states = [torch.nn.functional.pad(part.to(table.device), (0, width - part.shape[1])) for part in states]
+        if len(lanes) > 1:  # A full finetune's p may be another width than its q.
+            width = next(part.shape[1] for lane, part in zip(lanes, states, strict=True) if (lane.places[0] >= 0).any())
+            states = [torch.cat([pad(part.to(table.device), (0, width - part.shape[1])) for part in states])]
         temperatures = to_device(self._temperatures, table.device)
-        return Prediction(take_rows(torch.cat(states), places[0]), log_p, log_q, temperatures)
+        return Prediction(take_rows(states[0].to(table.device), places[0]), log_p, log_q, temperatures)
 
 
 def decode(

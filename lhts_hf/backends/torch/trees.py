@@ -6,6 +6,7 @@ The network is given every token as a batch row of length 1, with its position, 
 to an `AttentionPlan`. So the linear layers see no padding, and each token has its own temperature.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -104,14 +105,19 @@ class TokenTree:
 
 @cache
 def _register() -> None:
-    """Let a call replace transformers' "sdpa" attention by the keyword `lhts_attend`. Other calls are unchanged."""
+    """Let a call replace transformers' "sdpa" attention by the keyword `lhts_attend`. Other calls are unchanged.
+
+    `torch.compile` takes the rest of the network, and leaves that attention out. Its calls follow the shape of the
+    tree, which would otherwise be compiled anew whenever that changed.
+    """
     stock = AttentionInterface()["sdpa"]
+    uncompiled = torch.compiler.disable(operator.call)
 
     def attention(*args: Any, lhts_attend: Callable[..., Tensor] | None = None, **kwargs: Any) -> Any:
         if lhts_attend is None:
             return stock(*args, **kwargs)
         layer, query, key, value = args[:4]
-        return lhts_attend(layer, query, key, value, kwargs.get("scaling")), None
+        return uncompiled(lhts_attend, layer, query, key, value, kwargs.get("scaling")), None
 
     AttentionInterface.register("sdpa", attention)
 
@@ -130,7 +136,7 @@ class SlotCache:
 
     def update(self, layer: nn.Module, slots: Tensor, keys: Tensor, values: Tensor) -> list[Tensor]:
         """Write a layer's new keys and values into `slots`, and return those of all its slots."""
-        stored = self._layers.setdefault(layer, [keys[:0], values[:0]])
+        stored = self._layers.get(layer) or self._layers.setdefault(layer, [keys[:0], values[:0]])
         for index, new in enumerate((keys, values)):
             if len(held := stored[index]) < self.capacity:
                 stored[index] = new.new_zeros(self.capacity, *new.shape[1:])
@@ -245,13 +251,15 @@ class TreeDecoder:
             slots = [slot for tokens, own, _ in stretches for slot in own[-len(tokens) :].tolist()]
             kept = [place for place, slot in enumerate(slots) if slot in is_end]
             rows |= {slots[place]: len(rows) + index for index, place in enumerate(kept)}
-            parts.append(hidden[to_device(torch.tensor(kept), hidden.device)])  # A view would keep all of `hidden`.
+            if len(kept) < len(slots):  # This copies, since a view would keep all of `hidden`.
+                hidden = hidden[to_device(torch.tensor(kept), hidden.device)]
+            parts.append(hidden)
         return take_rows(torch.cat(parts), torch.tensor([rows[slot] for slot in ends]))
 
 
 def take_rows(table: Tensor, rows: Tensor) -> Tensor:
     """Return `table[rows]` for indices on the CPU. The result is a view if the rows are consecutive."""
-    first = int(rows[0])
-    if torch.equal(rows, torch.arange(first, first + len(rows))):
-        return table[first : first + len(rows)]
+    first = (places := rows.tolist())[0]
+    if places == [*range(first, first + len(places))]:
+        return table[first : first + len(places)]
     return table[to_device(rows, table.device)]
