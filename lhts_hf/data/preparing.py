@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import datasets
 import pyarrow as pa
 import torch
+from datasets.fingerprint import generate_random_fingerprint
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -158,6 +159,8 @@ def tokenize_dataset(dataset: Prepared, tokenize: RowTokenizer, endless: bool = 
             remove_columns=dataset.column_names,
             features=datasets.Features({name: types[name] for name in names}),
             desc="Tokenizing",
+            # Hashing a tokenizer takes seconds, and rows that are only in memory have no cache to look up.
+            new_fingerprint=None if dataset.cache_files else generate_random_fingerprint(),
         )
     tally = dataset.data.column("outcome").value_counts().to_pylist()
     counts = Counter({entry["values"]: entry["counts"] for entry in tally})

@@ -1,6 +1,7 @@
 """GGUF files and a server's URL beside torch, on word problems: the figures of docs/results/engines.md.
 
     python scripts/studies/benchmark_engines.py speed QUESTIONS MODEL Q8_0.gguf
+    python scripts/studies/benchmark_engines.py rows QUESTIONS MODEL Q8_0.gguf
     python scripts/studies/benchmark_engines.py agreement QUESTIONS MODEL F32.gguf Q8_0.gguf Q4_K_M.gguf
     python scripts/studies/benchmark_engines.py server QUESTIONS MODEL Q8_0.gguf --program llama-server
 
@@ -150,12 +151,27 @@ def speed(options: argparse.Namespace) -> None:
     count = len(batches)
     print("\n| Engine | Seconds a question | ms a row | Seconds alone | Peak MB |\n|---|---|---|---|---|")
     for name, own in turns.items():
-        seconds, _, rows, peaks = np.array(own).T
-        figures = [show(mean(seconds[:count] / BATCH)), show(ratio(1000 * seconds[:count], rows[:count]), 1)]
+        seconds, _, counts, peaks = np.array(own).T
+        figures = [show(mean(seconds[:count] / BATCH)), show(ratio(1000 * seconds[:count], counts[:count]), 1)]
         print(f"| {name} | {' | '.join(figures)} | {show(mean(seconds[count:]))} | {peaks[0]:.0f} |")
     seconds, bare, _, _ = np.array(turns["GGUF"]).T
     for what, part in (("A batch", slice(1, count)), ("A question alone", slice(count, None))):
         print(f"{what} takes {show(ratio(seconds[part], bare[part]), 3)} times llama.cpp's own decoding.")
+
+
+def rows(options: argparse.Namespace) -> None:
+    """Time greedy decoding of more and more unrelated prompts at once, each of 16 random tokens with 16 new ones."""
+    llm = load_llm(options.files[0], batch_size=256)
+    params = SamplingParams(sampler="greedy", max_new_tokens=16, ignore_eos=True)
+    print("| Rows | ms for a new token |\n|---|---|")
+    for size in (8, 32, 64, 128, 256):
+        times = []
+        for _ in range(options.batches):
+            prompts = [{"input_ids": row} for row in torch.randint(3, 1000, (size, 16)).tolist()]
+            begin = time.process_time()
+            llm.generate(prompts, params)
+            times.append(1000 * (time.process_time() - begin) / (16 * size))
+        print(f"| {size} | {show(mean(np.array(times)))} |", flush=True)
 
 
 def agreement(options: argparse.Namespace) -> None:
@@ -211,7 +227,7 @@ def _compare(remote: LLM, local: LLM, process: psutil.Process, options: argparse
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, agreement, server)}
+    parts = {part.__name__: part for part in (speed, rows, agreement, server)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("questions", type=Path)

@@ -33,13 +33,13 @@ from lhts_hf.tasks.verdict import percent, points
 
 CHECK_SUMS = f"{scoreboard.ROOT}/scripts/examples/check_sums.py:reward"
 FOLLOW_RULES = f"{scoreboard.ROOT}/scripts/examples/follow_rules.py:reward"
-MOST_SAMPLES = 8
+BATCH = 200  # rows
 MYOPIC_TEMPERATURES = [0.3, 0.7, 1.0]
 FORBIDDEN = (["the"], ["is", "are"], ["and"], ["you", "it"])
-WORD_LIMITS = (12, 20, 30)
+WORD_LIMITS = (12, 20, 30)  # A reply needs half as many, or the required word alone would keep all the rules.
 REQUIRED = ("because", "example", "also", "simple", "often")
 RULES_PROMPT = (
-    '{question}\n\nAnswer in at most {max_words} words. Use the word "{required}". '
+    '{question}\n\nAnswer in {min_words} to {max_words} words. Use the word "{required}". '
     "Use no word that begins with any of these: {forbidden}."
 )
 
@@ -49,7 +49,7 @@ def requests_with_rules(data: Path) -> list[Json]:
     chats = [row for name in ("validation", "train") for row in scoreboard.read_rows(data / f"chat/{name}.jsonl")]
     return [
         {"question": chat["messages"][0]["content"], "answer": required}
-        | {"forbidden": forbidden, "max_words": limit, "required": required}
+        | {"forbidden": forbidden, "min_words": limit // 2, "max_words": limit, "required": required}
         for chat, forbidden, limit, required in zip(chats, cycle(FORBIDDEN), cycle(WORD_LIMITS), cycle(REQUIRED))
     ]
 
@@ -61,15 +61,23 @@ def keeps_rules(reply: str, answers: list[str], row: Json) -> bool:
 class RewardJob(NamedTuple):
     """A set of questions, the reward that guides their replies, and how they are asked and marked."""
 
+    model: str
     read: Callable[[Path], list[Json]]
     reward: str
+    most_samples: int  # enough to cost more rows than the search
     options: Json  # for `evaluate_task`
 
 
 JOBS = {
-    "sums": RewardJob(scoreboard.word_problems, CHECK_SUMS, dict(scoreboard.BENCHMARKS["terse"].options)),
+    "sums": RewardJob(
+        scoreboard.SMOL, scoreboard.word_problems, CHECK_SUMS, 5, dict(scoreboard.BENCHMARKS["terse"].options)
+    ),
     "rules": RewardJob(
-        requests_with_rules, FOLLOW_RULES, {"template": RULES_PROMPT, "marker": keeps_rules, "max_new_tokens": 64}
+        scoreboard.GRANITE,
+        requests_with_rules,
+        FOLLOW_RULES,
+        7,
+        {"template": RULES_PROMPT, "marker": keeps_rules, "max_new_tokens": 64},
     ),
 }
 
@@ -82,12 +90,17 @@ def measure(llm: LLM, name: str, options: argparse.Namespace) -> tuple[Json, Jso
     common["length_bonus"] = DEFAULT_LENGTH_BONUS
     rewarded = {**common, "reward": job.reward, "progress_file": options.output / f"{name}.progress.jsonl"}
     tuned = evaluate_task(
-        llm, rows, samplers="likeliest", num_particles=MOST_SAMPLES, myopic_temperature=MYOPIC_TEMPERATURES, **rewarded
+        llm,
+        rows,
+        samplers="likeliest",
+        num_particles=job.most_samples,
+        myopic_temperature=MYOPIC_TEMPERATURES,
+        **rewarded,
     )
     # Every smaller K takes the first of the samples that were just drawn, so these cost nothing more.
     best_of = [
         SamplingParams(sampler="likeliest", num_particles=size, temperature=tuned.best.temperature)
-        for size in range(2, MOST_SAMPLES + 1)
+        for size in range(2, job.most_samples + 1)
     ]
     guided = evaluate_task(llm, rows, samplers=["greedy", "search", *best_of], **rewarded)
     guided.save(options.output / f"{name}.json", overwrite=True)
@@ -127,8 +140,9 @@ def table(guided: Json, plain: Json) -> str:
     return scoreboard.markdown_table(lines)
 
 
-def run(llm: LLM, options: argparse.Namespace) -> None:
+def run(options: argparse.Namespace) -> None:
     for name in options.jobs:
+        llm = load_llm(options.model or JOBS[name].model, dtype=DTYPE, batch_size=BATCH)
         guided, plain = measure(llm, name, options)
         setting = f"{guided['settings']['model']} on {guided['size']} questions, with 95% intervals."
         text = f"### {name}\n\n{setting}\n\n{table(guided, plain)}\n"
@@ -139,14 +153,14 @@ def run(llm: LLM, options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--model", default=scoreboard.SMOL)
+    parser.add_argument("--model", help="A model for all jobs, in place of each one's own.")
     parser.add_argument("--jobs", nargs="+", choices=list(JOBS), default=list(JOBS))
     parser.add_argument("--reported", type=int, default=scoreboard.REPORTED, help="How many questions to report on.")
     parser.add_argument("--picking", type=int, default=scoreboard.PICKING, help="How many more to pick settings on.")
     parser.add_argument("--output", type=Path, default=Path("outputs/rewards"), help="Where the replies are kept.")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    run(load_llm(options.model, dtype=DTYPE, batch_size=12 * scoreboard.WIDTH), options)
+    run(options)
 
 
 if __name__ == "__main__":

@@ -64,8 +64,10 @@ def test_the_study_of_rewards_compares_at_equal_rows_and_resumes(tmp_path, monke
     monkeypatch.setitem(reward_gains.JOBS["sums"].options, "num_examples", 1)
     monkeypatch.setattr("lhts_hf.tasks.report.html_report", lambda results: "")
     llm = LLM(tiny.base(max_position_embeddings=600), tokenizer=tiny.tokenizer())
+    monkeypatch.setattr(reward_gains, "load_llm", lambda *args, **kwargs: llm)
     options = Namespace(data=tmp_path, output=tmp_path / "out", jobs=["sums", "rules"], reported=2, picking=1)
-    reward_gains.run(llm, options)
+    options.model = None
+    reward_gains.run(options)
     tables = [(options.output / f"{name}.md").read_text() for name in options.jobs]
     assert all(text.count("(the rival)") == text.count("with no reward") == 1 for text in tables)
     results = json.loads((options.output / "sums.json").read_text())
@@ -73,5 +75,5 @@ def test_the_study_of_rewards_compares_at_equal_rows_and_resumes(tmp_path, monke
     enough = [cost for key, cost in rows.items() if key.startswith("likeliest") and cost >= rows["search"]]
     assert rows[reward_gains.rival_at_equal_rows(results)] == min(enough)
     monkeypatch.delattr(Engine, "add")
-    reward_gains.run(llm, options)
+    reward_gains.run(options)
     assert [(options.output / f"{name}.md").read_text() for name in options.jobs] == tables
