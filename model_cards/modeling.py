@@ -534,16 +534,22 @@ def logit_cap(config: PreTrainedConfig) -> float | None:
     return next(filter(None, (getattr(config, name, None) for name in names)), None)
 
 
-def finish_logits(logits: Tensor, config: PreTrainedConfig) -> Tensor:
-    """Apply what follows the output layer: Cohere, Granite and Falcon-H1 scale the logits, and Gemma 2 caps them."""
-    scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
-    scaling = getattr(config, "logits_scaling", None) or 1
-    scale *= scaling if config.model_type == "hyperclovax" else 1 / scaling
-    if scale != 1:
-        logits = logits * scale
-    if cap := logit_cap(config):
-        logits = torch.tanh(logits / cap) * cap
-    return logits
+class LogitFinish(NamedTuple):
+    """What follows the output layer: Cohere, Granite and Falcon-H1 scale the logits, and Gemma 2 caps them."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig) -> Self:
+        scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
+        scaling = getattr(config, "logits_scaling", None) or 1
+        return cls(scale * (scaling if config.model_type == "hyperclovax" else 1 / scaling), logit_cap(config))
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.scale != 1:
+            logits = logits * self.scale
+        return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
 
 
 @dataclass
@@ -552,7 +558,7 @@ class OutputHead:
 
     weight: Tensor
     bias: Tensor | None
-    config: PreTrainedConfig
+    finish: LogitFinish
 
     @classmethod
     def of(cls, network: Network) -> Self:
@@ -564,7 +570,7 @@ class OutputHead:
                 weight = weight - weight.detach().mean(0)
             weight = weight.to(dtype)
             bias = None if bias is None else bias.to(dtype)
-        return cls(weight, bias, config)
+        return cls(weight, bias, LogitFinish.of(config))
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -572,7 +578,7 @@ class OutputHead:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         logits = nn.functional.linear(hidden.to(self.weight), self.weight, self.bias)
-        return finish_logits(logits.float(), self.config)
+        return self.finish(logits.float())
 
 
 # ---- lhts_hf.model.attention ----
@@ -1037,13 +1043,32 @@ class Lookahead(nn.Module):
             return add_change(hidden.to(state.device), strength.to(state.device)[:, None, None] * change)
 
 
+class MergedLayer(NamedTuple):
+    """A linear layer's weight with its adapter, at one temperature.
+
+    In float32 the two are added. In half precision the sum would round much of the adapter away. There the adapter's
+    second matrix stands beside the weight, as more columns, so that one product sums both before it rounds.
+    """
+
+    weight: Tensor  # (outputs, inputs), or with `down` (outputs, inputs + rank)
+    down: Tensor | None = None  # (rank, inputs): the adapter's first matrix, if it has not been added
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self.down is not None:
+            x = torch.cat([x, nn.functional.linear(x, self.down)], -1)
+        return nn.functional.linear(x, self.weight, bias)
+
+
+Merged = dict[nn.Module, MergedLayer]
+
+
 class Conditioning(NamedTuple):
     """Holds what the layers inside a stock network need to know during one call of q_T."""
 
     strength: Tensor  # 1 - T, (rows,)
     prefix: TemperaturePrefix
     is_prefix: Tensor  # (rows, length)
-    merged: dict[nn.Module, Tensor] | None  # This maps each adapted layer to its weight with the adapter added.
+    merged: Merged | None
 
 
 class _Current(threading.local):
@@ -1128,7 +1153,7 @@ class ScaledLoraLinear(lora.Linear):
         if call is None or self.disable_adapters:
             return self.base_layer(x, *args, **kwargs)
         if call.merged is not None and type(self.base_layer) in (nn.Linear, Conv1D):
-            return nn.functional.linear(x, call.merged[self], self.bias)
+            return call.merged[self](x, self.bias)
         result = self.base_layer(x, *args, **kwargs)
         down = self.lora_A["default"].get_parameter("weight")
         up = self.lora_B["default"].get_parameter("weight")
@@ -1523,7 +1548,7 @@ class Policy:
     lookahead: Lookahead | None = None
     myopic_skip: bool = False
     start_token_id: int | None = None  # This replaces whatever id is at position 0.
-    merged: dict[torch.nn.Module, Tensor] | None = None  # weights that hold the adapter at the rows' one temperature
+    merged: Merged | None = None  # weights that hold the adapter at the rows' one temperature
 
     _products: FrozenLinear = field(default_factory=FrozenLinear)
 
@@ -1538,8 +1563,13 @@ class Policy:
 
     def fast_products(self) -> AbstractContextManager[object]:
         """Return a context that speeds up passes with no gradient. It does nothing where it would only add overhead."""
-        can_help = (self.device.type == "cpu" or autocast_dtype(self.device)) and self._has_large_weights
+        is_cpu_float32 = self.device.type == "cpu" and self._dtype == torch.float32
+        can_help = (is_cpu_float32 or autocast_dtype(self.device)) and self._has_large_weights
         return self._products if can_help else nullcontext()
+
+    @cached_property
+    def _dtype(self) -> torch.dtype:
+        return self.network.dtype
 
     @cached_property
     def _has_large_weights(self) -> bool:
@@ -1627,7 +1657,7 @@ class Policy:
             output = self.body(input_ids, position_ids, temperatures, **kwargs)
             layer = self.network.get_output_embeddings()
             logits = layer(output["last_hidden_state"].to(input_ids.device)[:, kept].to(layer.weight.dtype)).float()
-            logits = finish_logits(logits, self.network.config.get_text_config())
+            logits = LogitFinish.of(self.network.config.get_text_config())(logits)
         logits = logits.to(input_ids.device) * self.logit_scale(temperatures.to(input_ids.device))[:, None, None]
         rest = {name: output.get(name) for name in ("cache", "hidden_states", "attentions")}
         return CausalLMOutputWithPast(logits=logits, **rest)
@@ -2651,6 +2681,7 @@ The network is given every token as a batch row of length 1, with its position, 
 to an `AttentionPlan`. So the linear layers see no padding, and each token has its own temperature.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -2746,14 +2777,19 @@ class TokenTree:
 
 @cache
 def _register() -> None:
-    """Let a call replace transformers' "sdpa" attention by the keyword `lhts_attend`. Other calls are unchanged."""
+    """Let a call replace transformers' "sdpa" attention by the keyword `lhts_attend`. Other calls are unchanged.
+
+    `torch.compile` takes the rest of the network, and leaves that attention out. Its calls follow the shape of the
+    tree, which would otherwise be compiled anew whenever that changed.
+    """
     stock = AttentionInterface()["sdpa"]
+    uncompiled = torch.compiler.disable(operator.call)
 
     def attention(*args: Any, lhts_attend: Callable[..., Tensor] | None = None, **kwargs: Any) -> Any:
         if lhts_attend is None:
             return stock(*args, **kwargs)
         layer, query, key, value = args[:4]
-        return lhts_attend(layer, query, key, value, kwargs.get("scaling")), None
+        return uncompiled(lhts_attend, layer, query, key, value, kwargs.get("scaling")), None
 
     AttentionInterface.register("sdpa", attention)
 
@@ -2772,7 +2808,7 @@ class SlotCache:
 
     def update(self, layer: nn.Module, slots: Tensor, keys: Tensor, values: Tensor) -> list[Tensor]:
         """Write a layer's new keys and values into `slots`, and return those of all its slots."""
-        stored = self._layers.setdefault(layer, [keys[:0], values[:0]])
+        stored = self._layers.get(layer) or self._layers.setdefault(layer, [keys[:0], values[:0]])
         for index, new in enumerate((keys, values)):
             if len(held := stored[index]) < self.capacity:
                 stored[index] = new.new_zeros(self.capacity, *new.shape[1:])
@@ -2887,15 +2923,17 @@ class TreeDecoder:
             slots = [slot for tokens, own, _ in stretches for slot in own[-len(tokens) :].tolist()]
             kept = [place for place, slot in enumerate(slots) if slot in is_end]
             rows |= {slots[place]: len(rows) + index for index, place in enumerate(kept)}
-            parts.append(hidden[to_device(torch.tensor(kept), hidden.device)])  # A view would keep all of `hidden`.
+            if len(kept) < len(slots):  # This copies, since a view would keep all of `hidden`.
+                hidden = hidden[to_device(torch.tensor(kept), hidden.device)]
+            parts.append(hidden)
         return take_rows(torch.cat(parts), torch.tensor([rows[slot] for slot in ends]))
 
 
 def take_rows(table: Tensor, rows: Tensor) -> Tensor:
     """Return `table[rows]` for indices on the CPU. The result is a view if the rows are consecutive."""
-    first = int(rows[0])
-    if torch.equal(rows, torch.arange(first, first + len(rows))):
-        return table[first : first + len(rows)]
+    first = (places := rows.tolist())[0]
+    if places == [*range(first, first + len(places))]:
+        return table[first : first + len(places)]
     return table[to_device(rows, table.device)]
 
 
@@ -3704,45 +3742,155 @@ def as_plain_model(model: Any) -> Network:
     return cast(Network, model)
 
 
+# ---- lhts_hf.model.memory ----
+
+"""How many sequences and tokens fit in a device's free memory, and what to say when the memory runs out."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+from transformers import PreTrainedConfig
+
+
+_BYTES_PER_TOKEN_ID = 24  # Each sequence has a row in six float32 tables over the vocabulary.
+_BYTES_PER_PARTICLE = 4096  # Each sequence needs at least this much for its KV cache and its tokens.
+# A batch is planned to take these shares of the free memory. The rest is left for activations and for copies.
+_CACHE_SHARE = 0.5
+_TABLES_SHARE = 0.25
+_ALLOCATOR_MESSAGES = ("can't allocate memory", "not enough memory", "out of memory")
+
+
+def free_memory(device: torch.device) -> int:
+    """Return the bytes that can still be allocated on `device`, counting those that torch has reserved but not used."""
+    if device.type == "mps":
+        return max(0, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+    if device.type in ("cuda", "xpu"):
+        unused = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+        return torch.accelerator.get_memory_info(device)[0] + unused
+    return psutil.virtual_memory().available
+
+
+def cache_bytes_per_token(network: Network) -> int:
+    """Return the size of one token's keys and values in all layers, or 0 for a model without attention.
+
+    Layers with a sliding window or a recurrent state are counted as full attention, so this is an upper bound for them.
+    """
+    config = network.config.get_text_config()
+    layers = config.per_layer_config if config.is_heterogeneous else [config] * getattr(config, "num_hidden_layers", 0)
+    width = network.get_input_embeddings().weight.shape[1]
+    return 2 * sum(_key_width(layer, width) for layer in layers) * network.dtype.itemsize
+
+
+def _key_width(layer: PreTrainedConfig, model_width: int) -> int:
+    """Return how many numbers one token's keys have in a layer, or 0 if it has no attention."""
+    heads = getattr(layer, "num_attention_heads", None)
+    if not heads or not isinstance(heads, int):
+        return 0
+    shared_heads = getattr(layer, "num_key_value_heads", None) or heads
+    head_size = getattr(layer, "head_dim", None) or model_width // heads
+    return head_size * (shared_heads if isinstance(shared_heads, int) else heads)
+
+
+def tokens_that_fit(network: Network) -> int | None:
+    """Return how many tokens a batch should hold in the KV cache at most, or None if the cache does not grow.
+
+    On several devices, each is taken to hold the same share of the cache as it does of the weights.
+    """
+    if not (token_bytes := cache_bytes_per_token(network)):
+        return None
+    first = execution_device(network.get_input_embeddings())
+    sizes: Counter[torch.device] = Counter()
+    for weight in network.parameters():
+        sizes[first if weight.is_meta else weight.device] += weight.numel()
+    room = min(free_memory(device) * sizes.total() / size for device, size in sizes.items())
+    return max(1, int(_CACHE_SHARE * room / token_bytes))
+
+
+def _row_bytes(network: Network) -> int:
+    return _BYTES_PER_TOKEN_ID * network.get_output_embeddings().weight.shape[0] + _BYTES_PER_PARTICLE
+
+
+def rows_that_fit(network: Network) -> int:
+    """Return how many sequences a batch should hold at most, given their tables of next-token probabilities."""
+    memory = free_memory(execution_device(network.get_output_embeddings()))
+    return max(1, int(_TABLES_SHARE * memory / _row_bytes(network)))
+
+
+def check_room(policy: Policy, pools: int, num_particles: int) -> None:
+    """Refuse `num_particles` for each of `pools` prompts if their tables alone exceed the device's free memory."""
+    memory = free_memory(policy.device)
+    limit = max(1, memory // (pools * _row_bytes(policy.network)))
+    if num_particles > limit:
+        raise ValueError(
+            f"`num_particles={num_particles}` is over the limit of {limit:,} for {pools} sequence(s) of this model in "
+            f"{memory / 2**30:.1f} GiB of free memory. Use fewer particles, such as 4 to 32, or fewer prompts at once."
+        )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether an allocation failed. The allocators of the CPU and of MPS raise a plain `RuntimeError`."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return type(error) is RuntimeError and any(words in str(error) for words in _ALLOCATOR_MESSAGES)
+
+
+@contextmanager
+def explaining_memory(remedy: str) -> Iterator[None]:
+    """Turn any failed allocation into a `torch.OutOfMemoryError` whose message ends with `remedy`."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise torch.OutOfMemoryError(f"The device ran out of memory. {remedy}") from error
+
+
 # ---- lhts_hf.model.merging ----
 
-"""Add the adapter into the weights for one temperature, so that a trained model decodes at a stock one's cost.
+"""Merge the adapter with the weights for one temperature, so that a trained model decodes at a stock one's cost.
 
-The sums are kept beside the model, which is not changed, and are reused until the temperature or a weight changes.
+The results are kept beside the model, which is not changed, and are reused until the temperature or a weight changes.
 Writing to a weight's `.data` leaves no trace, so each call of `merged_weights` reads the weights, at about the cost of
 one token. Call it once for a request, and not for each token.
-
-Half-precision weights are never merged into: much of an update is smaller than their rounding step, and would be lost.
 """
 
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import psutil
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 
+_MEMORY_SHARE = 0.25  # of the free memory, which is what a batch leaves of it
+_RANK_STEP = 8  # A GPU's fast kernels need rows of a multiple of this length.
 
-class _Merged(NamedTuple):
+
+class _Latest(NamedTuple):
     settings: list[object]  # the strength, the layers with their scales, and which base weights were used
     adapter: Tensor  # a copy of the adapter's weights
     fingerprint: Tensor  # of the base weights
-    weights: dict[nn.Module, Tensor]
+    weights: Merged
 
 
-_latest: WeakKeyDictionary[nn.Module, _Merged] = WeakKeyDictionary()
+_latest: WeakKeyDictionary[nn.Module, _Latest] = WeakKeyDictionary()
 
 
-def merged_weight(layer: ScaledLoraLinear, strength: float) -> Tensor:
-    """Return the layer's weight plus `strength` times its adapter, in the base layer's layout and precision."""
-    return torch.add(updated_weight(layer.base_layer), layer.get_delta_weight("default"), alpha=strength).to(
-        layer.weight.dtype
-    )
-
-
-def _free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+def _merged_layer(layer: ScaledLoraLinear, strength: float) -> MergedLayer:
+    """Return the layer's weight with `strength` times its adapter, and with any frozen update that it has."""
+    weight = layer.weight.T if layer.fan_in_fan_out else layer.weight
+    down, up = (part.get_parameter("default.weight").float() for part in (layer.lora_A, layer.lora_B))
+    update = FrozenUpdate(down, strength * layer.scaling["default"] * up)
+    for frozen in frozen_updates(layer).values():
+        update = update.plus(frozen.to(weight.device))
+    if torch.finfo(weight.dtype).bits >= 32:
+        return MergedLayer(weight + update.up @ update.down)
+    spare = -len(update.down) % _RANK_STEP
+    widened = torch.cat([weight, pad(update.up, (0, spare)).to(weight.dtype)], 1)
+    return MergedLayer(widened, pad(update.down, (0, 0, 0, spare)).to(weight.dtype))
 
 
 def _fingerprint(weights: list[Tensor]) -> Tensor:
@@ -3759,10 +3907,10 @@ def _fingerprint(weights: list[Tensor]) -> Tensor:
 
 
 @torch.no_grad()
-def merged_weights(network: Network, temperatures: Tensor) -> dict[nn.Module, Tensor] | None:
-    """Return each adapted layer's merged weight, (outputs, inputs), for rows that all have one temperature.
+def merged_weights(network: Network, temperatures: Tensor) -> Merged | None:
+    """Return each adapted layer's merged weight, for rows that all have one temperature.
 
-    The result is None if the temperatures differ, or if merging would lose precision or take too much memory.
+    The result is None if the temperatures differ, or if merging would take too much memory.
     """
     strength, *others = (1 - temperatures).unique().tolist()
     layers = [module for module in network.modules() if isinstance(module, ScaledLoraLinear)]
@@ -3770,8 +3918,6 @@ def merged_weights(network: Network, temperatures: Tensor) -> dict[nn.Module, Te
     if others or not layers or network.training or autocast_dtype(bases[0].device):
         return None
     if not all(can_be_added_to(layer.base_layer) and layer.weight.device == bases[0].device for layer in layers):
-        return None
-    if any(torch.finfo(base.dtype).bits < 32 for base in bases):
         return None
     factors = [part.get_parameter("default.weight") for layer in layers for part in (layer.lora_A, layer.lora_B)]
     adapter = nn.utils.parameters_to_vector(factors)
@@ -3784,11 +3930,10 @@ def merged_weights(network: Network, temperatures: Tensor) -> dict[nn.Module, Te
         return latest.weights
     del latest
     forget_merged(network)
-    if 2 * sum(base.nbytes for base in bases) > _free_memory(bases[0].device):
+    if sum(base.nbytes for base in bases) > _MEMORY_SHARE * free_memory(bases[0].device):
         return None
-    sums = {layer: merged_weight(layer, strength) for layer in layers}
-    weights: dict[nn.Module, Tensor] = {layer: w.T if layer.fan_in_fan_out else w for layer, w in sums.items()}
-    _latest[network] = _Merged(settings, adapter, fingerprint, weights)
+    weights: Merged = {layer: _merged_layer(layer, strength) for layer in layers}
+    _latest[network] = _Latest(settings, adapter, fingerprint, weights)
     return weights
 
 
@@ -4243,6 +4388,7 @@ class BeamSearch:
 
 """Ordinary sampling, a token at a time, of one reply or of several for a vote."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -4259,10 +4405,14 @@ class GrowingSamples(NamedTuple):
 
 @dataclass
 class IndependentSamples:
-    """Draws `branches` independent samples for each prompt. A seed's first sample is the same for any number."""
+    """Draws `branches` independent samples for each prompt. A seed's first sample is the same for any number.
+
+    If it `is_greedy`, it takes the likeliest token, and draws no random numbers.
+    """
 
     branches: int
     rules: Rules
+    is_greedy: bool = False
 
     def init(self, prompts: Prompts) -> GrowingSamples:
         count = len(prompts.input_ids)
@@ -4271,27 +4421,32 @@ class IndependentSamples:
         )
 
     def step(self, state: GrowingSamples, prediction: Prediction) -> tuple[GrowingSamples, Extension]:
-        before = state.live
+        before = live = state.live
         parents = torch.arange(self.branches).expand_as(before.filled)
+        scores = self.rules.scores(before, prediction.log_q)
+        rows = torch.arange(len(scores), device=scores.device)
         if before.tokens.shape[2] == 0:  # all samples fork from the prompt's one row
             parents = torch.zeros_like(parents)
-        live = before.take(parents)
+            live = before.take(parents)
+            rows = rows[:, None].expand(-1, self.branches).flatten()
+            scores = scores[rows]
+        filled = live.filled
 
-        device = prediction.log_q.device
-        rows = to_device(before.rows.gather(1, parents)[live.filled], device)
-        probabilities = self.rules.scores(before, prediction.log_q).softmax(-1)
-        if len(rows) != len(probabilities):
-            probabilities = probabilities[rows]
-        uniforms = self.rules.uniforms(*parents.shape)[live.filled]
-        drawn = draw(probabilities, to_device(uniforms.float(), device))
-        found = torch.stack([drawn.float(), prediction.log_p[rows, drawn], pick(probabilities, drawn)]).cpu().double()
+        if self.is_greedy:
+            drawn = scores.argmax(-1)
+            is_possible = pick(scores, drawn) > -math.inf
+        else:
+            probabilities = scores.softmax(-1)
+            drawn = draw(probabilities, to_device(self.rules.uniforms(*parents.shape)[filled].float(), scores.device))
+            is_possible = pick(probabilities, drawn) >= 0  # A row with no token left is all NaN.
+        found = torch.stack([drawn.float(), prediction.log_p[rows, drawn], is_possible.float()]).cpu().double()
         if found[1].isnan().any():
             raise FloatingPointError(NOT_FINITE)
-        if found[2].isnan().any():
+        if not found[2].all():
             raise ValueError("A reply was left with no token to draw. Loosen the options that forbid tokens.")
 
-        tokens = torch.full_like(parents, NO_TOKEN).masked_scatter(live.filled, found[0].long())
-        log_probs = torch.zeros_like(live.log_probs).masked_scatter(live.filled, found[1])
+        tokens = torch.full_like(parents, NO_TOKEN).masked_scatter(filled, found[0].long())
+        log_probs = torch.zeros_like(live.log_probs).masked_scatter(filled, found[1])
         live = live.extend(tokens, live.log_weights, log_probs)
         ends = self.rules.ends(live, parents)
         ended = live._replace(log_weights=state.ended.log_weights.masked_fill(ends, 0))
@@ -5307,7 +5462,7 @@ class Sampler(NamedTuple):
 
 
 def _samples(params: ResolvedParams, rules: Rules) -> IndependentSamples:
-    return IndependentSamples(params.branches, rules)
+    return IndependentSamples(params.branches, rules, is_greedy=params.kind.is_deterministic)
 
 
 def _beams(params: ResolvedParams, rules: Rules) -> BeamSearch:
@@ -6353,112 +6508,6 @@ def staged(folder: Path) -> Iterator[Path]:
         replace_model(scratch, folder, own, keeps_tokenizer=True, remedy=remedy)
 
 
-# ---- lhts_hf.model.memory ----
-
-"""How many sequences and tokens fit in a device's free memory, and what to say when the memory runs out."""
-
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-import psutil
-import torch
-from transformers import PreTrainedConfig
-
-
-_BYTES_PER_TOKEN_ID = 24  # Each sequence has a row in six float32 tables over the vocabulary.
-_BYTES_PER_PARTICLE = 4096  # Each sequence needs at least this much for its KV cache and its tokens.
-# A batch is planned to take these shares of the free memory. The rest is left for activations and for copies.
-_CACHE_SHARE = 0.5
-_TABLES_SHARE = 0.25
-_ALLOCATOR_MESSAGES = ("can't allocate memory", "not enough memory", "out of memory")
-
-
-def free_memory(device: torch.device) -> int:
-    """Return the bytes that can still be allocated on `device`, counting those that torch has reserved but not used."""
-    if device.type == "mps":
-        return max(0, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
-    if device.type in ("cuda", "xpu"):
-        unused = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
-        return torch.accelerator.get_memory_info(device)[0] + unused
-    return psutil.virtual_memory().available
-
-
-def cache_bytes_per_token(network: Network) -> int:
-    """Return the size of one token's keys and values in all layers, or 0 for a model without attention.
-
-    Layers with a sliding window or a recurrent state are counted as full attention, so this is an upper bound for them.
-    """
-    config = network.config.get_text_config()
-    layers = config.per_layer_config if config.is_heterogeneous else [config] * getattr(config, "num_hidden_layers", 0)
-    width = network.get_input_embeddings().weight.shape[1]
-    return 2 * sum(_key_width(layer, width) for layer in layers) * network.dtype.itemsize
-
-
-def _key_width(layer: PreTrainedConfig, model_width: int) -> int:
-    """Return how many numbers one token's keys have in a layer, or 0 if it has no attention."""
-    heads = getattr(layer, "num_attention_heads", None)
-    if not heads or not isinstance(heads, int):
-        return 0
-    shared_heads = getattr(layer, "num_key_value_heads", None) or heads
-    head_size = getattr(layer, "head_dim", None) or model_width // heads
-    return head_size * (shared_heads if isinstance(shared_heads, int) else heads)
-
-
-def tokens_that_fit(network: Network) -> int | None:
-    """Return how many tokens a batch should hold in the KV cache at most, or None if the cache does not grow.
-
-    On several devices, each is taken to hold the same share of the cache as it does of the weights.
-    """
-    if not (token_bytes := cache_bytes_per_token(network)):
-        return None
-    first = execution_device(network.get_input_embeddings())
-    sizes: Counter[torch.device] = Counter()
-    for weight in network.parameters():
-        sizes[first if weight.is_meta else weight.device] += weight.numel()
-    room = min(free_memory(device) * sizes.total() / size for device, size in sizes.items())
-    return max(1, int(_CACHE_SHARE * room / token_bytes))
-
-
-def _row_bytes(network: Network) -> int:
-    return _BYTES_PER_TOKEN_ID * network.get_output_embeddings().weight.shape[0] + _BYTES_PER_PARTICLE
-
-
-def rows_that_fit(network: Network) -> int:
-    """Return how many sequences a batch should hold at most, given their tables of next-token probabilities."""
-    memory = free_memory(execution_device(network.get_output_embeddings()))
-    return max(1, int(_TABLES_SHARE * memory / _row_bytes(network)))
-
-
-def check_room(policy: Policy, pools: int, num_particles: int) -> None:
-    """Refuse `num_particles` for each of `pools` prompts if their tables alone exceed the device's free memory."""
-    memory = free_memory(policy.device)
-    limit = max(1, memory // (pools * _row_bytes(policy.network)))
-    if num_particles > limit:
-        raise ValueError(
-            f"`num_particles={num_particles}` is over the limit of {limit:,} for {pools} sequence(s) of this model in "
-            f"{memory / 2**30:.1f} GiB of free memory. Use fewer particles, such as 4 to 32, or fewer prompts at once."
-        )
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Return whether an allocation failed. The allocators of the CPU and of MPS raise a plain `RuntimeError`."""
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return type(error) is RuntimeError and any(words in str(error) for words in _ALLOCATOR_MESSAGES)
-
-
-@contextmanager
-def explaining_memory(remedy: str) -> Iterator[None]:
-    """Turn any failed allocation into a `torch.OutOfMemoryError` whose message ends with `remedy`."""
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise torch.OutOfMemoryError(f"The device ran out of memory. {remedy}") from error
-
-
 # ---- lhts_hf.hf.generation_constraints ----
 
 """A caller's logits processors and stopping criteria, applied to particles, which move between rows and end early."""
@@ -6728,6 +6777,7 @@ from operator import eq
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
 
@@ -6785,10 +6835,11 @@ class _Lane:
     def distinct(self) -> tuple[Tensor, Tensor]:
         """Return the indices of the distinct sequences, and for each sequence its place among those."""
         each = torch.arange(len(self.temperatures))
-        if not isinstance(self.decoder, TreeDecoder):
+        ends = [int(path.slots[-1]) for path in self.decoder.paths] if isinstance(self.decoder, TreeDecoder) else []
+        if len(set(ends)) == len(ends):
             return each, each
-        ends, which = torch.tensor([path.slots[-1] for path in self.decoder.paths]).unique(return_inverse=True)
-        return (each, each) if len(ends) == len(each) else (torch.empty_like(ends).scatter_(0, which, each), which)
+        distinct, which = torch.tensor(ends).unique(return_inverse=True)
+        return torch.empty_like(distinct).scatter_(0, which, each), which
 
 
 def _common(first: range, second: range) -> range:
@@ -6882,7 +6933,7 @@ class TorchPredictor:
 
     def _quickest(self, lane: _Lane, may_merge: bool) -> Policy:
         """Return the lane's policy. If its sequences have one temperature, return one that skips the adapter's work."""
-        temperature, *others = lane.temperatures.unique().tolist()
+        temperature, *others = set(lane.temperatures.tolist())
         if others or not self._p_is_q_at_one:
             return lane.policy
         if temperature == 1:
@@ -6912,11 +6963,11 @@ class TorchPredictor:
         log_q = log_p
         if (places[1] != _NONE).any():
             log_q = take_rows(table, torch.where(places[1] == _NONE, places[0], places[1]))
-        # A full finetune's p may be another width than its q.
-        width = next(hidden.shape[1] for lane, hidden in zip(lanes, states, strict=True) if (lane.places[0] >= 0).any())
-        states = [torch.nn.functional.pad(part.to(table.device), (0, width - part.shape[1])) for part in states]
+        if len(lanes) > 1:  # A full finetune's p may be another width than its q.
+            width = next(part.shape[1] for lane, part in zip(lanes, states, strict=True) if (lane.places[0] >= 0).any())
+            states = [torch.cat([pad(part.to(table.device), (0, width - part.shape[1])) for part in states])]
         temperatures = to_device(self._temperatures, table.device)
-        return Prediction(take_rows(torch.cat(states), places[0]), log_p, log_q, temperatures)
+        return Prediction(take_rows(states[0].to(table.device), places[0]), log_p, log_q, temperatures)
 
 
 def decode(

@@ -137,7 +137,8 @@ def table(guided: Json, plain: Json) -> str:
         figures = [(results["figures"][name][key], style) for name, style in scoreboard.FIGURES.items()]
         costs = [format(figure["value"], style) if figure else "n/a" for figure, style in figures]
         lines.append([label, percent(results["figures"]["accuracy"][key]), *gaps, *costs])
-    return scoreboard.markdown_table(lines)
+    added = difference(_per_question(guided, "search")[0], _per_question(plain, "search")[0], groups)
+    return f"{scoreboard.markdown_table(lines)}\n\nThe reward adds {points(dict(added))} points to the search."
 
 
 def run(options: argparse.Namespace) -> None:
