@@ -16,8 +16,8 @@ lora_rank: 1
 lora_target_modules: [h.0.attn.c_attn]
 lookahead_rank: 0
 max_new_tokens: 48
-max_steps: 400
-per_device_train_batch_size: 32
+max_steps: 200
+per_device_train_batch_size: 64
 bf16: true
 save_steps: 20
 save_total_limit: 2

@@ -20,9 +20,10 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-from lhts_hf import LLM, SamplingParams
+from lhts_hf import LLM, LHTSForCausalLM, SamplingParams
 from lhts_hf.cli.machine import reuse_freed_memory
 from lhts_hf.core.intervals import mean
+from lhts_hf.hf.backend import TorchBackend
 from lhts_hf.model.prefix import pad_left
 
 ROOT = Path(__file__).parents[2]
@@ -59,6 +60,11 @@ def llm_call(llm: LLM, prompts: list[list[int]], new_tokens: int, sampler: str =
     return partial(llm.generate, [{"input_ids": prompt} for prompt in prompts], params)
 
 
+def model_of(llm: LLM) -> LHTSForCausalLM:
+    assert isinstance(llm.backend, TorchBackend)
+    return llm.backend.model
+
+
 def no_reward(text: str, finished: bool) -> float:
     return 0.0
 
@@ -68,16 +74,16 @@ def chat(options: argparse.Namespace) -> None:
     network = AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype=options.dtype)
     base, trained = (LLM(name, dtype=options.dtype, batch_size=64) for name in (CHAT_MODEL, str(RELEASE)))
     chats = [[{"role": "user", "content": f"{request} {topic}."}] for request in REQUESTS for topic in TOPICS]
-    many = base.tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    many = [base.runner.tokenize({"prompt": turns}).tokens for turns in chats]
     one = (many[:1], 48)
-    sampling = {"do_sample": True, "top_k": 0}
+    sampling: dict[str, Any] = {"do_sample": True, "top_k": 0}
     stock_sample = stock_call(network, *one, temperature=0.5, **sampling)
     pairs = {
         "Greedy, 1 chat, `LLM`": (llm_call(base, *one), stock_call(network, *one)),
-        "Greedy, 1 chat, `generate`": (stock_call(base.backend.model, *one), stock_call(network, *one)),
+        "Greedy, 1 chat, `generate`": (stock_call(model_of(base), *one), stock_call(network, *one)),
         "Greedy, 64 chats, `LLM`": (llm_call(base, many, 24), stock_call(network, many, 24)),
         "The chat release, `LLM`": (llm_call(trained, *one, "model"), stock_sample),
-        "The chat release, `generate`": (stock_call(trained.backend.model, *one, **sampling), stock_sample),
+        "The chat release, `generate`": (stock_call(model_of(trained), *one, **sampling), stock_sample),
         "4 particles, to one sample": (llm_call(base, *one, "particles"), llm_call(base, *one, "myopic")),
     }
     for sampler in ("search", "particles"):
@@ -85,7 +91,8 @@ def chat(options: argparse.Namespace) -> None:
         pairs[f"A reward of 0, to none, {sampler}"] = calls
     for name, calls in pairs.items():
         if options.only in name:
-            print_ratio(name, *(partial(cpu_seconds, call) for call in calls), options.rounds)
+            own, other = (partial(cpu_seconds, call) for call in calls)
+            print_ratio(name, own, other, options.rounds)
 
 
 @cache
@@ -96,7 +103,7 @@ def chat_model(dtype: str) -> LLM:
 def chat_calls(dtype: str, lengths: list[int], new_tokens: int) -> list[Call]:
     llm = chat_model(dtype)
     prompts = [torch.randint(3, 40_000, (length,), generator=torch.manual_seed(0)).tolist() for length in lengths]
-    return [llm_call(llm, prompts, new_tokens), stock_call(llm.backend.model.language_model, prompts, new_tokens)]
+    return [llm_call(llm, prompts, new_tokens), stock_call(model_of(llm).language_model, prompts, new_tokens)]
 
 
 def tiny_calls(lengths: list[int], new_tokens: int) -> list[Call]:

@@ -65,7 +65,7 @@ class Interfaces:
         size = BATCH // (settings.get("num_beams") or settings.get("num_particles") or 1)
         for begin in range(0, len(prompts), size):
             chats = [[{"role": "user", "content": text}] for text in prompts[begin : begin + size]]
-            inputs = self.tokenizer.apply_chat_template(
+            inputs: Any = self.tokenizer.apply_chat_template(
                 chats, add_generation_prompt=True, padding=True, return_tensors="pt"
             )
             self.tokenizer.batch_decode(model.generate(**inputs, max_new_tokens=NEW_TOKENS, **settings))
