@@ -1,5 +1,5 @@
 # GPT-2 with the paper's estimator and no myopic skip, which reads T through its prefix alone.
-# scripts/studies/train_lhts_gpt2_paper runs this in two processes. It has not been run at this size.
+# scripts/studies/train_lhts_gpt2_paper runs this.
 model: openai-community/gpt2
 myopic_skip: false
 start_token_id: 50256  # The prefix is a token of its own.
@@ -16,8 +16,8 @@ lora_rank: 1
 lora_target_modules: [h.0.attn.c_attn]
 lookahead_rank: 0
 max_new_tokens: 48
-max_steps: 200
-per_device_train_batch_size: 64
+max_steps: 100
+per_device_train_batch_size: 32
 bf16: true
 save_steps: 20
 save_total_limit: 2

@@ -5,6 +5,7 @@ from argparse import Namespace
 
 import numpy as np
 import pytest
+import replay_pools
 import reward_gains
 import scoreboard
 import scripted
@@ -25,6 +26,13 @@ def test_f1():
     answer = ['{"name": "The Mill", "food": "Indian", "area": "riverside"}']
     assert scoreboard.field_f1('{"name": "mill", "food": "French"}', answer) == pytest.approx(0.4)
     assert scoreboard.field_f1('{"name": "The Mill"', answer) == 0
+
+
+def test_a_replay_scores_the_reply_that_each_rule_chooses():
+    replies = [("It is 3.", "3", 0.0, 0.4), ("2 + 2 = 4", "4", 1.0, 0.35), ("Four.", "4", 1.0, 0.25)]
+    pool = [dict(zip(("text", "answer", "score", "weight"), reply, strict=True)) for reply in replies]
+    rows = replay_pools.replayed([{"group": 0, "replies": {"search": {"pool": pool}}}])["rows"]
+    assert [row["scores"] for row in rows.values()] == [[0], [1], [1], [0], [1], [1], [1]]
 
 
 def test_a_run_measures_only_what_is_missing_and_shared_questions_count_once(tmp_path, monkeypatch):
