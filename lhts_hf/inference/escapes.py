@@ -18,6 +18,8 @@ from llguidance import LLMatcher, LLTokenizer
 _HEX = rb"[0-9a-fA-F]"
 _PAIR = rb"\\u[dD][89abAB]%b{2}\\u[dD][c-fC-F]%b{2}" % (_HEX, _HEX)
 _ESCAPE = regex.compile(rb'%b|\\u(?:[0-9a-cefA-CEF]%b|[dD][0-7])%b{2}|\\["\\/bfnrt]' % (_PAIR, _HEX, _HEX))
+_QUOTE = regex.compile(b'"')
+_QUOTE_OR_BACKSLASH = regex.compile(rb'["\\]')
 _HIGH, _LOW = 0xD800, 0xDC00  # where the two halves of a surrogate pair begin
 _ESCAPABLE = regex.compile(rb'[^0-9A-Za-z"\x80-\xbf]')  # No encoder escapes an ASCII letter or digit.
 
@@ -31,11 +33,16 @@ class _Scan(NamedTuple):
     in_string: bool
 
 
+def _plain_spelling(character: str) -> bytes:
+    """Spell a character inside a JSON string, with an escape only if JSON needs one."""
+    return json.dumps(character, ensure_ascii=False)[1:-1].encode()
+
+
 def _scan(text: bytes, in_string: bool) -> _Scan | None:
     """Read `text`, which begins inside a JSON string or outside one. Return None if it holds an invalid escape."""
     plain = b""
     start = 0
-    while special := regex.compile(rb'["\\]' if in_string else b'"').search(text, start):
+    while special := (_QUOTE_OR_BACKSLASH if in_string else _QUOTE).search(text, start):
         plain += text[start : special.start()]
         if special[0] == b'"':
             plain += b'"'
@@ -45,7 +52,7 @@ def _scan(text: bytes, in_string: bool) -> _Scan | None:
         elif escape.partial:
             return _Scan(text[: escape.start()], plain, escape[0], True)
         else:
-            plain += json.dumps(json.loads(b'"%b"' % escape[0]), ensure_ascii=False)[1:-1].encode()
+            plain += _plain_spelling(json.loads(b'"%b"' % escape[0]))
             start = escape.end()
     return _Scan(text, plain + text[start:], b"", in_string)
 
@@ -165,7 +172,7 @@ class EscapingMatcher:
     def _takes_one_of(self, characters: range, before: list[int]) -> bool:
         code = characters.start
         while code < characters.stop:
-            spelled = json.dumps(chr(code), ensure_ascii=False)[1:-1].encode()
+            spelled = _plain_spelling(chr(code))
             tokens = self.spellings.tokens_of(spelled)
             taken = self.matcher.validate_tokens(before + tokens) - len(before) if tokens else 0
             if tokens and taken == len(tokens):
