@@ -83,6 +83,7 @@ def test_penalties_truncation_stops_and_schemas_give_the_cpus_replies(llms, mps,
         {"sampler": "myopic", "repetition_penalty": 1.3},
         {"sampler": "particles"},
         {"sampler": "search"},
+        {"sampler": "beam"},
     ],
     ids=str,
 )
