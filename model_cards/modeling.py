@@ -292,6 +292,11 @@ class LHTSConfig(transformers.PreTrainedConfig):
         return "full" if self.base_finetuned else "untrained"
 
     @property
+    def is_base_at_one(self) -> bool:
+        """Whether q_T is exactly p at T = 1. It is unless all weights were trained, or an adapter that ignores T."""
+        return self.kind != "full" and (self.adapter or {}).get("scaled", True)
+
+    @property
     def start_tokens(self) -> list[int]:
         """The tokens that go before every prompt. There are none if the prefix sits on the prompt's first token."""
         return [] if self.start_token_id is None else [self.start_token_id]
@@ -319,7 +324,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 from torch.utils.weak import WeakIdKeyDictionary
 
 _SMALL = 1 << 16  # Weights with fewer entries gain nothing.
@@ -339,6 +344,13 @@ def has_large_weights(network: torch.nn.Module) -> bool:
     return any(weight.numel() >= _SMALL for weight in network.parameters())
 
 
+def linear_plus(x: Tensor, weight: Tensor, change: Tensor) -> Tensor:
+    """Return `linear(x, weight) + change`. The sum is rounded once, so half precision keeps a small change."""
+    if has_torch_function_unary(x):
+        return handle_torch_function(linear_plus, (x,), x, weight, change)
+    return torch.addmm(change.flatten(0, -2), x.flatten(0, -2), weight.T).view_as(change)
+
+
 class FrozenLinear(TorchFunctionMode):
     """Inside this context, in this thread, linear layers run in two faster ways. The model is not touched.
 
@@ -354,11 +366,12 @@ class FrozenLinear(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> object:
-        if (func is linear or func is torch.addmm) and not kwargs and len(args) == 3 and not torch.is_grad_enabled():
-            # GPT-2's Conv1D calls addmm, with the weight transposed.
-            x, weight, bias = args if func is linear else (args[1], args[2], args[0])
+        if func in (linear, linear_plus, torch.addmm) and not kwargs and len(args) == 3 and not torch.is_grad_enabled():
+            transposed = func is torch.addmm  # GPT-2's Conv1D calls this.
+            x, weight, added = (args[1], args[2], args[0]) if transposed else args
+            bias, change = (None, added) if func is linear_plus else (added, None)
             is_plain = type(weight) in (Tensor, torch.nn.Parameter) and (bias is None or bias.ndim == 1)
-            is_fast = func is not linear and len(x) <= _FEW_ROWS and not autocast_dtype(x.device)
+            is_fast = transposed and len(x) <= _FEW_ROWS and not autocast_dtype(x.device)
             if (
                 is_plain
                 and not is_fast
@@ -366,10 +379,12 @@ class FrozenLinear(TorchFunctionMode):
                 and x.numel()
                 and not torch.compiler.is_compiling()
             ):
-                return self._linear(x, weight, bias, transposed=func is not linear)
+                return self._linear(x, weight, bias, change, transposed)
         return func(*args, **(kwargs or {}))
 
-    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    def _linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, change: Tensor | None, transposed: bool
+    ) -> Tensor:
         lowered = autocast_dtype(x.device)
         dtype = lowered or weight.dtype
         matrix = weight.T if transposed else weight
@@ -381,9 +396,11 @@ class FrozenLinear(TorchFunctionMode):
                 self._cast[weight] = packed, None if bias is None else bias.to(dtype)
             x = x.to(dtype)
             matrix, bias = self._cast[weight]
-        if onednn:
+        if not onednn:
+            return linear(x, matrix, bias) if change is None else linear_plus(x, matrix, change)
+        if change is None:
             return torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
-        return linear(x, matrix, bias)
+        return torch.ops.mkldnn._linear_pointwise.binary(x, change, matrix, None, "add")
 
 
 def _onednn_takes(dtype: torch.dtype) -> bool:
@@ -617,6 +634,7 @@ _CPU_BATCH_SLOTS = 1 << 13  # A batch copies at most this many keys, unless one 
 _GPU_BATCH_SLOTS = 1 << 18
 _PADDING_SHARE = 1 / 8  # Padding may add this share to the cost of a batch.
 _LONG_STRETCH = 64
+_SHORT_SEQUENCE = 256
 _OFFSET_QUERIES = 1024  # A long stretch attends in pieces of this size, so that each skips the keys after it.
 
 
@@ -666,6 +684,19 @@ def _additive(visible: Tensor, query: Tensor) -> Tensor:
     return torch.where(visible, 0.0, -torch.inf).to(query.device, autocast_dtype(query.device) or query.dtype)
 
 
+def _attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    """Attend under an additive mask, or with none causally.
+
+    On a CPU, the fused kernel's gradient for a short sequence in bf16 takes several times that of the plain formula.
+    """
+    count, length = query.shape[2], keys.shape[2]
+    if not (query.is_cpu and query.requires_grad and query.dtype == torch.bfloat16 and length <= _SHORT_SEQUENCE):
+        return scaled_dot_product_attention(query, keys, values, mask, is_causal=mask is None, scale=scale)
+    mask = torch.full((count, length), -torch.inf).triu(1) if mask is None else mask
+    scores = torch.add(mask, (query @ keys.mT).float(), alpha=scale or query.shape[-1] ** -0.5)
+    return scores.softmax(-1).to(values.dtype) @ values
+
+
 @dataclass
 class _AttentionCall:
     """A batch of queries and the slots that they read. Both indices list the batch's rows one after another."""
@@ -703,7 +734,7 @@ class _CausalCall(_AttentionCall):
         # Key heads join the batch, so that a group of query heads shares its keys with no copy, in every kernel.
         keys, values = (part.flatten(0, 1)[:, None].expand(-1, group, -1, -1) for part in (keys, values))
         query = query.permute(0, 2, 3, 1, 4).flatten(0, 1)
-        result = scaled_dot_product_attention(query, keys, values, mask, is_causal=mask is None, scale=scale)
+        result = _attention(query, keys, values, mask, scale)
         return result.unflatten(0, (self.rows, -1)).permute(0, 3, 1, 2, 4)
 
 
@@ -720,7 +751,7 @@ class _MaskedCall(_AttentionCall):
             self._masks[kind] = mask if count == 1 else mask.repeat_interleave(group, 2)
         # A group of query heads counts as more queries of one head, so that its keys are read once.
         query = query.transpose(1, 2).flatten(2, 3)
-        result = scaled_dot_product_attention(query, keys, values, self._masks[kind], scale=scale)
+        result = _attention(query, keys, values, self._masks[kind], scale)
         return result.unflatten(2, (count, group)).transpose(1, 2)
 
 
@@ -1103,13 +1134,14 @@ def add_prefix(layer: nn.Module, inputs: tuple[Tensor, ...], embeddings: Tensor)
 """LoRA from peft, with each row's update scaled by 1 - T.
 
 The scale is set for the length of one call (see `conditioned`). Outside such a call the adapter is off, so the wrapped
-network, called directly, is the reference p.
+network, called directly, is the reference p. An unscaled adapter is the same at every T, and stands in for the paper's
+full finetune.
 """
 
 import copy
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from accelerate.utils import has_offloaded_params
@@ -1123,7 +1155,9 @@ from transformers.pytorch_utils import Conv1D
 
 Settings = dict[str, Any]  # `config.adapter`
 SKIPPED = "skipped_layers"  # This key lists the targeted layers that cannot take a scale for each row.
+SCALED = "scaled"  # This key is False for an adapter that does not depend on T, and is otherwise absent.
 
+_Strength = TypeVar("_Strength", float, Tensor)
 _SELECTING = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
 _BITSANDBYTES_LAYERS = ("Linear4bit", "Linear8bitLt")
 # The options that leave the base weights alone and keep the update a plain product of two matrices.
@@ -1147,21 +1181,37 @@ _WITHOUT_EFFECT = (
 )
 
 
+def _is_bare_product(layer: nn.Module) -> bool:
+    """Return whether calling the layer only multiplies by its weight. accelerate's hooks replace `forward`."""
+    has_hooks = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+    return type(layer) is nn.Linear and layer.bias is None and type(layer.weight) is nn.Parameter and not has_hooks
+
+
 class ScaledLoraLinear(lora.Linear):
+    is_scaled = True
+
+    def factor(self, strength: _Strength) -> _Strength:
+        """Return what the product of the two matrices is multiplied by, where 1 - T is `strength`."""
+        return (strength if self.is_scaled else 0 * strength + 1) * self.scaling["default"]
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         call = current.call
         if call is None or self.disable_adapters:
             return self.base_layer(x, *args, **kwargs)
         if call.merged is not None and type(self.base_layer) in (nn.Linear, Conv1D):
             return call.merged[self](x, self.bias)
-        result = self.base_layer(x, *args, **kwargs)
         down = self.lora_A["default"].get_parameter("weight")
         up = self.lora_B["default"].get_parameter("weight")
+        lowered = autocast_dtype(x.device) if _is_bare_product(self.base_layer) else None
+        x = x.to(lowered or x.dtype)  # Autocast would cast it once for each product.
         dropped = self.lora_dropout["default"](x) if self.training else x
         low = nn.functional.linear(self._cast_for(dropped.to(down.device), down), down)
-        scale = (call.strength.to(low.device) * self.scaling["default"]).to(low.dtype)
+        scale = self.factor(call.strength.to(low.device)).to(low.dtype)
         low = (low.reshape(len(scale), -1) * scale[:, None]).view_as(low)  # some models flatten rows and columns
-        return add_change(result, nn.functional.linear(low, up))
+        change = nn.functional.linear(low, up)
+        if lowered:
+            return linear_plus(x, self.base_layer.weight, change)
+        return add_change(self.base_layer(x, *args, **kwargs), change)
 
     @staticmethod
     def _cast_for(x: Tensor, weight: Tensor) -> Tensor:
@@ -1216,7 +1266,7 @@ def targeted_layers(network: Network, settings: Settings) -> list[str]:
 def inject_adapter(network: Network, settings: Settings) -> None:
     """Add float32 LoRA weights to `network` and freeze the rest of it."""
     names = [name for name in targeted_layers(network, settings) if name not in settings.get(SKIPPED, ())]
-    options = {name: value for name, value in settings.items() if name not in (*_SELECTING, SKIPPED)}
+    options = {name: value for name, value in settings.items() if name not in (*_SELECTING, SKIPPED, SCALED)}
     transposed = any(isinstance(module, Conv1D) for module in network.modules())
     inject_adapter_in_model(
         LoraConfig(**copy.deepcopy(options), target_modules=names, fan_in_fan_out=transposed), network
@@ -1226,6 +1276,7 @@ def inject_adapter(network: Network, settings: Settings) -> None:
             if type(module) is not lora.Linear and type(module).__name__ not in _BITSANDBYTES_LAYERS:
                 raise ValueError(f"LoRA on {type(module).__name__} layers is not supported. Target plain linear ones.")
             module.__class__ = ScaledLoraLinear  # type: ignore[assignment]
+            vars(module)["is_scaled"] = settings.get(SCALED, True)
             for factor in (module.lora_A, module.lora_B):
                 factor.float()
                 if has_offloaded_params(module.base_layer):  # peft has put it on no device, with the base weight
@@ -1548,6 +1599,7 @@ class Policy:
     lookahead: Lookahead | None = None
     myopic_skip: bool = False
     start_token_id: int | None = None  # This replaces whatever id is at position 0.
+    is_base_at_one: bool = True  # This says that at T = 1 the other parts change nothing.
     merged: Merged | None = None  # weights that hold the adapter at the rows' one temperature
 
     _products: FrozenLinear = field(default_factory=FrozenLinear)
@@ -2835,13 +2887,15 @@ def run_tokens(policy: Policy, stretches: Sequence[Stretch], kv_cache: SlotCache
     ids, positions, slots = policy.place(torch.from_numpy(table))
     temperatures = np.array([stretch.temperature for stretch in stretches], dtype=np.float32).repeat(lengths)
     layers = set()
+    lowered = autocast_dtype(policy.device)
 
     def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         layers.add(layer)
-        keys, values = key[:, :, 0], value[:, :, 0]
+        # Under autocast, attention would otherwise cast every copy that it takes of the keys.
+        query, keys, values = (part[:, :, 0].to(lowered or part.dtype) for part in (query, key, value))
         if kv_cache is not None:
             keys, values = kv_cache.update(layer, slots, keys, values)
-        return plan(query[:, :, 0], keys, values, scale)[:, None].contiguous()  # Some families take a view of this.
+        return plan(query, keys, values, scale)[:, None].contiguous()  # Some families take a view of this.
 
     own = policy.place(torch.from_numpy(temperatures))
     # Given a ready mask, transformers builds none, and does not wait for the device to look for packed sequences.
@@ -3880,10 +3934,10 @@ _latest: WeakKeyDictionary[nn.Module, _Latest] = WeakKeyDictionary()
 
 
 def _merged_layer(layer: ScaledLoraLinear, strength: float) -> MergedLayer:
-    """Return the layer's weight with `strength` times its adapter, and with any frozen update that it has."""
+    """Return the layer's weight with its adapter where 1 - T is `strength`, and with any frozen update that it has."""
     weight = layer.weight.T if layer.fan_in_fan_out else layer.weight
     down, up = (part.get_parameter("default.weight").float() for part in (layer.lora_A, layer.lora_B))
-    update = FrozenUpdate(down, strength * layer.scaling["default"] * up)
+    update = FrozenUpdate(down, layer.factor(strength) * up)
     for frozen in frozen_updates(layer).values():
         update = update.plus(frozen.to(weight.device))
     if torch.finfo(weight.dtype).bits >= 32:
@@ -5702,6 +5756,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 PIPELINE_INDEX = "model_index.json"
 PIPELINE_RECORD = "lhts.json"
 GGUF_ADAPTER = "adapter.gguf"
+CARD_PLOTS = "lhts_plots.png"  # A checkpoint has this picture if its config's card describes one as "plots".
 ENTRY_FILES = (CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX, GGUF_ADAPTER)  # a loader finds a model by one of these
 LHTS = "lhts"  # the `model_type` of a checkpoint
 
@@ -5796,6 +5851,8 @@ class SavedModel:
         own = {name for prefix in ("", *SUBFOLDERS) if self._has_part(prefix) for name in self._part(prefix)}
         if self.kind == LHTS:
             own |= self._code()
+            card = self.settings(CONFIG).get("card")
+            own |= {CARD_PLOTS} if isinstance(card, dict) and card.get("plots") else set()
         if self.kind == "gguf":
             own |= {GGUF_ADAPTER, "Modelfile"}
         elif self.kind != LHTS and "Modelfile" in self.names and self.read("Modelfile").startswith(_OUR_MODELFILE):
@@ -6013,6 +6070,8 @@ def _training_facts(config: LHTSConfig) -> dict[str, str]:
         facts["Trained range"] = "None. This model is untrained, and so only myopic."
     else:
         facts["Trained weights"] = f"LoRA of rank {config.adapter['r']}" if config.adapter else "All"
+        if not (config.is_base_at_one or config.myopic_skip or config.lookahead_rank):
+            facts["Reads T through"] = "The temperature prefix alone"
         facts["Trained range"] = "T from {:g} to {:g}".format(*config.trained_temperatures)
         facts["Horizon"] = f"{config.horizon} tokens"
     facts["Length policy"] = as_text(config.length_policy)
@@ -6062,6 +6121,8 @@ def _results(card: Json) -> str:
         )
     if not results:
         parts.append("Not yet compared with tuned myopic temperature. `lhts evaluate --write_card` adds that here.")
+    if plots := card.get("plots"):
+        parts.append(f"![{as_text(plots)}]({CARD_PLOTS})")
     return "\n\n".join([*parts, *filter(None, [card.get("notes")])])
 
 
@@ -6746,7 +6807,7 @@ def check_particle_options(options: Options, myopic_temperatures: Tensor) -> Non
 
 def training_remark(config: LHTSConfig | None, temperatures: Tensor) -> str | None:
     """Return a warning if the model was not trained for plain sampling at these temperatures."""
-    tempered = temperatures if config is not None and config.kind == "full" else temperatures[temperatures != 1]
+    tempered = temperatures if config is not None and not config.is_base_at_one else temperatures[temperatures != 1]
     if len(tempered) == 0:
         return None
     if config is None or config.trained_temperatures is None:
@@ -6885,7 +6946,7 @@ class TorchPredictor:
         self.merges = merges
         self.spare_tokens = spare_tokens
         # An adapter model at T = 1 is p, so both can run in one pass and the weights are read once.
-        self._p_is_q_at_one = q is not None and q.network is p.network
+        self._p_is_q_at_one = q is not None and q.network is p.network and q.is_base_at_one
         self._merged: dict[float, Policy] = {}
         self.clear()
 
@@ -7927,6 +7988,7 @@ def shipped_code() -> str:
 
 import copy
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8135,9 +8197,23 @@ class LHTSPreTrainedModel(PreTrainedModel):
         self.config.auto_map = dict(AUTO_MAP)
         self.config.format_version = FORMAT_VERSION
         (folder / CODE_NAME).write_text(shipped_code(), encoding="utf-8")
+        self._copy_plots(folder)
         (folder / CARD_NAME).write_text(render_card(self.config, self.generation_config), encoding="utf-8")
         with saving_on_any_rank(self):
             super().save_pretrained(folder, state_dict=state_dict, **kwargs)
+
+    def _copy_plots(self, folder: Path) -> None:
+        """Bring along the card's picture. If that is out of reach, the card goes without it, and the save goes on."""
+        card = self.config.card or {}
+        if card.get("plots"):
+            try:
+                found = cached_file(self.origin.get("name", ""), CARD_PLOTS, **location_options(self.origin))
+            except (OSError, ValueError):
+                found = None
+            if found is None:
+                del card["plots"]
+            else:
+                shutil.copyfile(found, folder / CARD_PLOTS)
 
     def push_to_hub(  # type: ignore[override]
         self,
@@ -8453,7 +8529,7 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
         """Return q_T in the form that the samplers and the trainer run."""
         config = self.config
         parts = (self.temperature_prefix, self.lookahead, config.myopic_skip, config.start_token_id)
-        return Policy(self.language_model, *parts)
+        return Policy(self.language_model, *parts, config.is_base_at_one)
 
     @property
     def end_token_ids(self) -> list[int]:

@@ -11,13 +11,17 @@ from torch import Tensor
 
 from .chunked_loss import Bonuses
 from .statistics import Reduce, RunningMean, RunningRidge
+from .value_network import ValueNetwork
 from .weights import Segments, clipped_weights, discounted_sums, leave_one_out, log_lookahead
 
 INDICES = 1024  # Later tokens of a reply share the last index's baseline.
 MIN_COUNT = 32  # An index with fewer observations borrows from its neighbours.
 _MAX_EXPONENT = 300.0  # exp of this still sums safely in float64
 _MAX_LOG_RATIO = 40.0
+_LEAST_CHANCE = 1e-6  # A rarer token's correction is not scaled up further.
 _LEAST_EXCESS = 1e-3  # Closer to T = 1 than this, an advantage is only rounding error.
+
+Statistic = RunningMean | RunningRidge | ValueNetwork
 
 
 class Siblings(NamedTuple):
@@ -31,6 +35,7 @@ class Siblings(NamedTuple):
         lookaheads: The estimate U of the log of its lookahead.
         drawn: The slot that the reply went on with, (live tokens,).
         future: The value estimate W that was used for the step's own prefix, (live tokens,).
+        states: The states of p that W read there, (live tokens, width), on p's device.
     """
 
     tokens: Tensor
@@ -38,6 +43,12 @@ class Siblings(NamedTuple):
     lookaheads: Tensor
     drawn: Tensor
     future: Tensor
+    states: Tensor
+
+    @property
+    def drew_other(self) -> Tensor:
+        """Whether each step drew a token that was no candidate."""
+        return self.drawn == self.tokens.shape[1] - 1
 
 
 @dataclass
@@ -124,7 +135,7 @@ class Estimator:
     needs_scale = True
     needs_warm_up = True
 
-    def __init__(self, horizon: int, clip: float, statistics: dict[str, RunningMean | RunningRidge]) -> None:
+    def __init__(self, horizon: int, clip: float, statistics: dict[str, Statistic]) -> None:
         self.horizon = horizon
         self.clip = clip
         self.statistics = statistics
@@ -244,7 +255,10 @@ class SiblingEstimator(Estimator):
 
     A token's lookahead U is the reward of the step after it, which is exact, plus an estimate W of all later rewards.
     Its advantage A is U less the mean over the step's candidates. The loss is KL(q || m) - sum_k q(k) A_k, whose
-    optimum is proportional to m * exp(A). W is a ridge regression on p's state, and is fitted as the run goes.
+    optimum is proportional to m * exp(A).
+
+    W is fitted as the run goes. It is a ridge regression on p's middle state, which is useful after a step or two, plus
+    a small network on that and the last state, which slowly learns what the regression leaves.
     """
 
     teacher_weight = 0.0
@@ -254,28 +268,33 @@ class SiblingEstimator(Estimator):
     needs_warm_up = False  # With W = 0, the first step already aims at the target of horizon 2.
 
     TRACE = 0.75  # W's target adds this share of the error that W makes one step later.
+    CORRECTION = 0.5  # A drawn token's advantage gets this share of W's later errors. More is noisier, and less biased.
+    CORRECTION_TRACE = 0.9
     FADE = 0.7  # Near the end of a reply, W is scaled by 1 - FADE^(steps left).
 
     def __init__(self, horizon: int, max_length: int, bins: int, width: int) -> None:
         self.max_length = max_length
+        self.width = width
         # U counts the next reward in full, so this discount gives all of its rewards a weight of horizon - 1.
         self.discount = 1.0 if horizon >= max_length else 1 - 1 / max(horizon - 1, 1)
-        self.future = RunningRidge(width + 2, decay=0.98)
+        self.linear = RunningRidge(width + 4, decay=0.98)
+        self.network = ValueNetwork(2 * width + 4)
         self.others = RunningMean(bins, decay=0.98)  # This is the mean A / (1/T - 1) of drawn non-candidates.
-        super().__init__(horizon, torch.inf, {"future": self.future, "others": self.others})
+        super().__init__(horizon, torch.inf, {"linear": self.linear, "network": self.network, "others": self.others})
 
-    def _inputs(self, hidden: Tensor, log_s: Tensor, temperatures: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the regression's features, and the factor on its prediction, for the prefixes at these indices."""
+    def _inputs(self, states: Tensor, log_s: Tensor, temperatures: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+        """Return W's features, and the factor on its prediction, for the prefixes at these indices."""
         excess = 1 / temperatures - 1  # A reward is about this times an entropy.
         steps_left = self.max_length - 1 - index
         fade = 1 - self.FADE**steps_left
         reach = torch.cat([torch.zeros(1), (self.discount ** torch.arange(1, self.max_length)).cumsum(0)])
-        own = torch.stack([log_s / excess, reach[steps_left] / fade], 1).nan_to_num(0, 0, 0)
-        return torch.cat([hidden.float(), own.to(hidden.device)], 1), excess * fade
+        own = torch.stack([log_s / excess, reach[steps_left] / fade, steps_left / self.max_length, temperatures], 1)
+        return torch.cat([states.float(), own.nan_to_num(0, 0, 0).to(states.device)], 1), excess * fade
 
-    def predict_future(self, hidden: Tensor, log_s: Tensor, temperatures: Tensor, index: Tensor) -> Tensor:
+    def predict_future(self, states: Tensor, log_s: Tensor, temperatures: Tensor, index: Tensor) -> Tensor:
         """Return W for prefixes of `index` reply tokens: what the steps after their next token will earn."""
-        return self.future.predict(*self._inputs(hidden, log_s, temperatures, index))
+        features, factors = self._inputs(states, log_s, temperatures, index)
+        return self.linear.predict(features[:, self.width :], factors) + self.network.predict(features, factors)
 
     @staticmethod
     def _advantages(siblings: Siblings) -> Tensor:
@@ -288,31 +307,48 @@ class SiblingEstimator(Estimator):
         assert siblings is not None
         # All other tokens have one advantage. It is taken off every token, which leaves the gradient unchanged.
         others = scores.per_token(self.others.means(scores.bins).float() * (1 / scores.temperatures - 1))
-        advantages = (self._advantages(siblings) - others[:, None]).masked_fill(siblings.log_myopic.isinf(), 0)
+        advantages = self._advantages(siblings) - others[:, None]
+        # Only the drawn token shows what its estimate missed. Divided by its chance, that is right on average.
+        live = scores.segments.live
+        missed = self._later_errors(scores, self.CORRECTION_TRACE) + advantages[:, -1] * siblings.drew_other
+        corrections = self.CORRECTION * missed / scores.log_proposal[live].exp().clamp(min=_LEAST_CHANCE)
+        advantages[:, -1] = 0
+        advantages = advantages.scatter_add(1, siblings.drawn[:, None], corrections[:, None])
         zeros = torch.zeros_like(others)
-        return Weights(zeros, zeros + 1, zeros.bool(), Bonuses(siblings.tokens[:, :-1], advantages[:, :-1]))
+        bonuses = Bonuses(siblings.tokens, advantages.masked_fill(siblings.log_myopic.isinf(), 0))
+        return Weights(zeros, zeros + 1, zeros.bool(), bonuses)
+
+    def _errors(self, siblings: Siblings) -> Tensor:
+        """Return how far W at each live token falls short of what the lookaheads of that step say."""
+        backup = (siblings.log_myopic[:, :-1].log_softmax(1) + siblings.lookaheads[:, :-1]).logsumexp(1)
+        return self.discount * torch.where(siblings.drew_other, siblings.lookaheads[:, -1], backup) - siblings.future
+
+    def _later_errors(self, scores: Scores, trace: float) -> Tensor:
+        """Sum W's errors at the steps after each live token. The first counts in full, and later ones fade."""
+        assert scores.siblings is not None
+        live = scores.segments.live
+        errors = torch.zeros(live.shape).masked_scatter(live, self._errors(scores.siblings))
+        return discounted_sums(errors, live, self.discount * trace)[live]
 
     def future_targets(self, scores: Scores) -> Tensor:
         """Return the value that W is fitted to at each live token."""
-        siblings = scores.siblings
-        assert siblings is not None
-        live = scores.segments.live
-        backup = (siblings.log_myopic[:, :-1].log_softmax(1) + siblings.lookaheads[:, :-1]).logsumexp(1)
-        is_other = siblings.drawn == siblings.tokens.shape[1] - 1
-        one_step = self.discount * torch.where(is_other, siblings.lookaheads[:, -1], backup)
-        errors = torch.zeros(live.shape).masked_scatter(live, one_step - siblings.future)
-        decay = self.discount * self.TRACE
-        return one_step + decay * discounted_sums(errors, live, decay)[live]
+        assert scores.siblings is not None
+        later = self.discount * self.TRACE * self._later_errors(scores, self.TRACE)
+        return scores.siblings.future + self._errors(scores.siblings) + later
 
     def observe(self, scores: Scores, only: str | None = None) -> None:
         siblings = scores.siblings
         assert siblings is not None
         live = scores.segments.live
         temperatures = scores.per_token(scores.temperatures)
-        inputs = self._inputs(scores.hidden, scores.log_normalizers[live], temperatures, scores.segments.index[live])
-        self.future.observe(*inputs, self.future_targets(scores))
+        index = scores.segments.index[live]
+        features, factors = self._inputs(siblings.states, scores.log_normalizers[live], temperatures, index)
+        targets = self.future_targets(scores)
+        middle = features[:, self.width :]
+        self.linear.observe(middle, factors, targets)
+        self.network.observe(features, factors, targets - self.linear.predict(middle, factors))
         excess = 1 / temperatures - 1
-        counted = (siblings.drawn == siblings.tokens.shape[1] - 1) & (excess.abs() > _LEAST_EXCESS)
+        counted = siblings.drew_other & (excess.abs() > _LEAST_EXCESS)
         advantages = self._advantages(siblings)[:, -1] / excess
         self.others.observe(advantages[counted], scores.per_token(scores.bins)[counted])
 

@@ -18,7 +18,7 @@ from ..training.options import Unset
 from ..training.short_strings import string_length
 from .elbo import ElboSampler, ScoredSamples, prompts_from_model
 from .options import EvaluationOptions
-from .results import ModelResult, SamplerResult, TargetResult, TextFigures
+from .results import ModelResult, SamplerResult, SweepPoint, TargetResult, TextFigures
 from .summaries import excess_repetition, text_figures
 
 logger = logging.getLogger(__name__)
@@ -121,10 +121,21 @@ class Comparison:
             temperatures=temperatures,
             myopic_sweep=[{"myopic_temperature": t, **self._figures(_myopic(t))} for t in sweep],
             top_p_sweep=[{"top_p": p, **self._figures(_myopic(top_p=p))} for p in top_p],
-            heat_map=[
-                {"long_horizon_temperature": T, "myopic_temperature": t, **self._figures(own(T, t))} for T, t in grid
-            ],
+            heat_map=[self._with_both(T, t, sweep) for T, t in grid],
         )
+
+    def _with_both(self, temperature: float, on_top: float, sweep: list[float]) -> SweepPoint:
+        """Describe the model's text at a long horizon temperature, with a myopic one on top."""
+        params = self.sampler.own(temperature, on_top)
+        myopic = [self._samples(_myopic(value)) for value in sweep]
+        excess = excess_repetition(self._samples(params), myopic, len(self.prompts), 4)
+        figures = self._figures(params)
+        return {
+            "long_horizon_temperature": temperature,
+            "myopic_temperature": on_top,
+            "excess_repetition_4": excess,
+            **figures,
+        }
 
     def _shown(self, prompt: list[int]) -> list[int]:
         return [] if prompt == self.config.empty_prompt else prompt[len(self.config.start_tokens) :]

@@ -28,6 +28,7 @@ class SweepPoint(TextFigures, total=False):
     """The figures of one setting in a sweep, with the settings that the sweep varies."""
 
     long_horizon_temperature: float
+    excess_repetition_4: Estimate | None  # The heat map has this.
     myopic_temperature: float
     top_p: float
 

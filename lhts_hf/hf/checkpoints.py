@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from ..backends.torch.probes import examine
 from ..hub.card import CARD_NAME, copy_card, hub_base, render_card
 from ..hub.guard import protecting
 from ..hub.pushing import check_works_without_base, release_of, require_token, upload
+from ..hub.saved_model import CARD_PLOTS
 from ..hub.staging import staged
 from ..model.configuration import FORMAT_VERSION, LHTSConfig
 from ..model.frozen_updates import attach_updates, frozen_updates
@@ -250,9 +252,23 @@ class LHTSPreTrainedModel(PreTrainedModel):
         self.config.auto_map = dict(AUTO_MAP)
         self.config.format_version = FORMAT_VERSION
         (folder / CODE_NAME).write_text(shipped_code(), encoding="utf-8")
+        self._copy_plots(folder)
         (folder / CARD_NAME).write_text(render_card(self.config, self.generation_config), encoding="utf-8")
         with saving_on_any_rank(self):
             super().save_pretrained(folder, state_dict=state_dict, **kwargs)
+
+    def _copy_plots(self, folder: Path) -> None:
+        """Bring along the card's picture. If that is out of reach, the card goes without it, and the save goes on."""
+        card = self.config.card or {}
+        if card.get("plots"):
+            try:
+                found = cached_file(self.origin.get("name", ""), CARD_PLOTS, **location_options(self.origin))
+            except (OSError, ValueError):
+                found = None
+            if found is None:
+                del card["plots"]
+            else:
+                shutil.copyfile(found, folder / CARD_PLOTS)
 
     def push_to_hub(  # type: ignore[override]
         self,

@@ -118,7 +118,7 @@ def check_particle_options(options: Options, myopic_temperatures: Tensor) -> Non
 
 def training_remark(config: LHTSConfig | None, temperatures: Tensor) -> str | None:
     """Return a warning if the model was not trained for plain sampling at these temperatures."""
-    tempered = temperatures if config is not None and config.kind == "full" else temperatures[temperatures != 1]
+    tempered = temperatures if config is not None and not config.is_base_at_one else temperatures[temperatures != 1]
     if len(tempered) == 0:
         return None
     if config is None or config.trained_temperatures is None:

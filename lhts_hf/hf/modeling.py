@@ -260,7 +260,7 @@ class LHTSForCausalLM(LHTSPreTrainedModel, LHTSGenerationMixin):
         """Return q_T in the form that the samplers and the trainer run."""
         config = self.config
         parts = (self.temperature_prefix, self.lookahead, config.myopic_skip, config.start_token_id)
-        return Policy(self.language_model, *parts)
+        return Policy(self.language_model, *parts, config.is_base_at_one)
 
     @property
     def end_token_ids(self) -> list[int]:

@@ -17,7 +17,7 @@ from ..model.configuration import LHTSConfig
 from ..model.reference import COPIED_BASE
 from ..sampling.params import default_temperature
 from .card_edits import UNSIGNED, is_generated, signed, with_edits
-from .saved_model import CONFIG, LHTS, SavedModel, is_local_path
+from .saved_model import CARD_PLOTS, CONFIG, LHTS, SavedModel, is_local_path
 
 CARD_NAME = "README.md"
 # The metadata in `config.card`, which stays true after more training.
@@ -167,6 +167,8 @@ def _training_facts(config: LHTSConfig) -> dict[str, str]:
         facts["Trained range"] = "None. This model is untrained, and so only myopic."
     else:
         facts["Trained weights"] = f"LoRA of rank {config.adapter['r']}" if config.adapter else "All"
+        if not (config.is_base_at_one or config.myopic_skip or config.lookahead_rank):
+            facts["Reads T through"] = "The temperature prefix alone"
         facts["Trained range"] = "T from {:g} to {:g}".format(*config.trained_temperatures)
         facts["Horizon"] = f"{config.horizon} tokens"
     facts["Length policy"] = as_text(config.length_policy)
@@ -216,6 +218,8 @@ def _results(card: Json) -> str:
         )
     if not results:
         parts.append("Not yet compared with tuned myopic temperature. `lhts evaluate --write_card` adds that here.")
+    if plots := card.get("plots"):
+        parts.append(f"![{as_text(plots)}]({CARD_PLOTS})")
     return "\n\n".join([*parts, *filter(None, [card.get("notes")])])
 
 

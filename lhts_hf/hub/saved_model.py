@@ -19,6 +19,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 PIPELINE_INDEX = "model_index.json"
 PIPELINE_RECORD = "lhts.json"
 GGUF_ADAPTER = "adapter.gguf"
+CARD_PLOTS = "lhts_plots.png"  # A checkpoint has this picture if its config's card describes one as "plots".
 ENTRY_FILES = (CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX, GGUF_ADAPTER)  # a loader finds a model by one of these
 LHTS = "lhts"  # the `model_type` of a checkpoint
 
@@ -113,6 +114,8 @@ class SavedModel:
         own = {name for prefix in ("", *SUBFOLDERS) if self._has_part(prefix) for name in self._part(prefix)}
         if self.kind == LHTS:
             own |= self._code()
+            card = self.settings(CONFIG).get("card")
+            own |= {CARD_PLOTS} if isinstance(card, dict) and card.get("plots") else set()
         if self.kind == "gguf":
             own |= {GGUF_ADAPTER, "Modelfile"}
         elif self.kind != LHTS and "Modelfile" in self.names and self.read("Modelfile").startswith(_OUR_MODELFILE):

@@ -1,13 +1,14 @@
 """LoRA from peft, with each row's update scaled by 1 - T.
 
 The scale is set for the length of one call (see `conditioned`). Outside such a call the adapter is off, so the wrapped
-network, called directly, is the reference p.
+network, called directly, is the reference p. An unscaled adapter is the same at every T, and stands in for the paper's
+full finetune.
 """
 
 import copy
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from accelerate.utils import has_offloaded_params
@@ -19,12 +20,15 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .conditioning import add_change, conditioned, current
+from .frozen_linear import autocast_dtype, linear_plus
 from .network import Network
 from .placement import execution_device
 
 Settings = dict[str, Any]  # `config.adapter`
 SKIPPED = "skipped_layers"  # This key lists the targeted layers that cannot take a scale for each row.
+SCALED = "scaled"  # This key is False for an adapter that does not depend on T, and is otherwise absent.
 
+_Strength = TypeVar("_Strength", float, Tensor)
 _SELECTING = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
 _BITSANDBYTES_LAYERS = ("Linear4bit", "Linear8bitLt")
 # The options that leave the base weights alone and keep the update a plain product of two matrices.
@@ -48,21 +52,37 @@ _WITHOUT_EFFECT = (
 )
 
 
+def _is_bare_product(layer: nn.Module) -> bool:
+    """Return whether calling the layer only multiplies by its weight. accelerate's hooks replace `forward`."""
+    has_hooks = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+    return type(layer) is nn.Linear and layer.bias is None and type(layer.weight) is nn.Parameter and not has_hooks
+
+
 class ScaledLoraLinear(lora.Linear):
+    is_scaled = True
+
+    def factor(self, strength: _Strength) -> _Strength:
+        """Return what the product of the two matrices is multiplied by, where 1 - T is `strength`."""
+        return (strength if self.is_scaled else 0 * strength + 1) * self.scaling["default"]
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         call = current.call
         if call is None or self.disable_adapters:
             return self.base_layer(x, *args, **kwargs)
         if call.merged is not None and type(self.base_layer) in (nn.Linear, Conv1D):
             return call.merged[self](x, self.bias)
-        result = self.base_layer(x, *args, **kwargs)
         down = self.lora_A["default"].get_parameter("weight")
         up = self.lora_B["default"].get_parameter("weight")
+        lowered = autocast_dtype(x.device) if _is_bare_product(self.base_layer) else None
+        x = x.to(lowered or x.dtype)  # Autocast would cast it once for each product.
         dropped = self.lora_dropout["default"](x) if self.training else x
         low = nn.functional.linear(self._cast_for(dropped.to(down.device), down), down)
-        scale = (call.strength.to(low.device) * self.scaling["default"]).to(low.dtype)
+        scale = self.factor(call.strength.to(low.device)).to(low.dtype)
         low = (low.reshape(len(scale), -1) * scale[:, None]).view_as(low)  # some models flatten rows and columns
-        return add_change(result, nn.functional.linear(low, up))
+        change = nn.functional.linear(low, up)
+        if lowered:
+            return linear_plus(x, self.base_layer.weight, change)
+        return add_change(self.base_layer(x, *args, **kwargs), change)
 
     @staticmethod
     def _cast_for(x: Tensor, weight: Tensor) -> Tensor:
@@ -117,7 +137,7 @@ def targeted_layers(network: Network, settings: Settings) -> list[str]:
 def inject_adapter(network: Network, settings: Settings) -> None:
     """Add float32 LoRA weights to `network` and freeze the rest of it."""
     names = [name for name in targeted_layers(network, settings) if name not in settings.get(SKIPPED, ())]
-    options = {name: value for name, value in settings.items() if name not in (*_SELECTING, SKIPPED)}
+    options = {name: value for name, value in settings.items() if name not in (*_SELECTING, SKIPPED, SCALED)}
     transposed = any(isinstance(module, Conv1D) for module in network.modules())
     inject_adapter_in_model(
         LoraConfig(**copy.deepcopy(options), target_modules=names, fan_in_fan_out=transposed), network
@@ -127,6 +147,7 @@ def inject_adapter(network: Network, settings: Settings) -> None:
             if type(module) is not lora.Linear and type(module).__name__ not in _BITSANDBYTES_LAYERS:
                 raise ValueError(f"LoRA on {type(module).__name__} layers is not supported. Target plain linear ones.")
             module.__class__ = ScaledLoraLinear  # type: ignore[assignment]
+            vars(module)["is_scaled"] = settings.get(SCALED, True)
             for factor in (module.lora_A, module.lora_B):
                 factor.float()
                 if has_offloaded_params(module.base_layer):  # peft has put it on no device, with the base weight

@@ -35,6 +35,7 @@ _CPU_BATCH_SLOTS = 1 << 13  # A batch copies at most this many keys, unless one 
 _GPU_BATCH_SLOTS = 1 << 18
 _PADDING_SHARE = 1 / 8  # Padding may add this share to the cost of a batch.
 _LONG_STRETCH = 64
+_SHORT_SEQUENCE = 256
 _OFFSET_QUERIES = 1024  # A long stretch attends in pieces of this size, so that each skips the keys after it.
 
 
@@ -84,6 +85,19 @@ def _additive(visible: Tensor, query: Tensor) -> Tensor:
     return torch.where(visible, 0.0, -torch.inf).to(query.device, autocast_dtype(query.device) or query.dtype)
 
 
+def _attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    """Attend under an additive mask, or with none causally.
+
+    On a CPU, the fused kernel's gradient for a short sequence in bf16 takes several times that of the plain formula.
+    """
+    count, length = query.shape[2], keys.shape[2]
+    if not (query.is_cpu and query.requires_grad and query.dtype == torch.bfloat16 and length <= _SHORT_SEQUENCE):
+        return scaled_dot_product_attention(query, keys, values, mask, is_causal=mask is None, scale=scale)
+    mask = torch.full((count, length), -torch.inf).triu(1) if mask is None else mask
+    scores = torch.add(mask, (query @ keys.mT).float(), alpha=scale or query.shape[-1] ** -0.5)
+    return scores.softmax(-1).to(values.dtype) @ values
+
+
 @dataclass
 class _AttentionCall:
     """A batch of queries and the slots that they read. Both indices list the batch's rows one after another."""
@@ -121,7 +135,7 @@ class _CausalCall(_AttentionCall):
         # Key heads join the batch, so that a group of query heads shares its keys with no copy, in every kernel.
         keys, values = (part.flatten(0, 1)[:, None].expand(-1, group, -1, -1) for part in (keys, values))
         query = query.permute(0, 2, 3, 1, 4).flatten(0, 1)
-        result = scaled_dot_product_attention(query, keys, values, mask, is_causal=mask is None, scale=scale)
+        result = _attention(query, keys, values, mask, scale)
         return result.unflatten(0, (self.rows, -1)).permute(0, 3, 1, 2, 4)
 
 
@@ -138,7 +152,7 @@ class _MaskedCall(_AttentionCall):
             self._masks[kind] = mask if count == 1 else mask.repeat_interleave(group, 2)
         # A group of query heads counts as more queries of one head, so that its keys are read once.
         query = query.transpose(1, 2).flatten(2, 3)
-        result = scaled_dot_product_attention(query, keys, values, self._masks[kind], scale=scale)
+        result = _attention(query, keys, values, self._masks[kind], scale)
         return result.unflatten(2, (count, group)).transpose(1, 2)
 
 

@@ -100,6 +100,11 @@ class LHTSConfig(transformers.PreTrainedConfig):
         return "full" if self.base_finetuned else "untrained"
 
     @property
+    def is_base_at_one(self) -> bool:
+        """Whether q_T is exactly p at T = 1. It is unless all weights were trained, or an adapter that ignores T."""
+        return self.kind != "full" and (self.adapter or {}).get("scaled", True)
+
+    @property
     def start_tokens(self) -> list[int]:
         """The tokens that go before every prompt. There are none if the prefix sits on the prompt's first token."""
         return [] if self.start_token_id is None else [self.start_token_id]

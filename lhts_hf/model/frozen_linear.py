@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 from torch.utils.weak import WeakIdKeyDictionary
 
 _SMALL = 1 << 16  # Weights with fewer entries gain nothing.
@@ -26,6 +26,13 @@ def has_large_weights(network: torch.nn.Module) -> bool:
     return any(weight.numel() >= _SMALL for weight in network.parameters())
 
 
+def linear_plus(x: Tensor, weight: Tensor, change: Tensor) -> Tensor:
+    """Return `linear(x, weight) + change`. The sum is rounded once, so half precision keeps a small change."""
+    if has_torch_function_unary(x):
+        return handle_torch_function(linear_plus, (x,), x, weight, change)
+    return torch.addmm(change.flatten(0, -2), x.flatten(0, -2), weight.T).view_as(change)
+
+
 class FrozenLinear(TorchFunctionMode):
     """Inside this context, in this thread, linear layers run in two faster ways. The model is not touched.
 
@@ -41,11 +48,12 @@ class FrozenLinear(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> object:
-        if (func is linear or func is torch.addmm) and not kwargs and len(args) == 3 and not torch.is_grad_enabled():
-            # GPT-2's Conv1D calls addmm, with the weight transposed.
-            x, weight, bias = args if func is linear else (args[1], args[2], args[0])
+        if func in (linear, linear_plus, torch.addmm) and not kwargs and len(args) == 3 and not torch.is_grad_enabled():
+            transposed = func is torch.addmm  # GPT-2's Conv1D calls this.
+            x, weight, added = (args[1], args[2], args[0]) if transposed else args
+            bias, change = (None, added) if func is linear_plus else (added, None)
             is_plain = type(weight) in (Tensor, torch.nn.Parameter) and (bias is None or bias.ndim == 1)
-            is_fast = func is not linear and len(x) <= _FEW_ROWS and not autocast_dtype(x.device)
+            is_fast = transposed and len(x) <= _FEW_ROWS and not autocast_dtype(x.device)
             if (
                 is_plain
                 and not is_fast
@@ -53,10 +61,12 @@ class FrozenLinear(TorchFunctionMode):
                 and x.numel()
                 and not torch.compiler.is_compiling()
             ):
-                return self._linear(x, weight, bias, transposed=func is not linear)
+                return self._linear(x, weight, bias, change, transposed)
         return func(*args, **(kwargs or {}))
 
-    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    def _linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, change: Tensor | None, transposed: bool
+    ) -> Tensor:
         lowered = autocast_dtype(x.device)
         dtype = lowered or weight.dtype
         matrix = weight.T if transposed else weight
@@ -68,9 +78,11 @@ class FrozenLinear(TorchFunctionMode):
                 self._cast[weight] = packed, None if bias is None else bias.to(dtype)
             x = x.to(dtype)
             matrix, bias = self._cast[weight]
-        if onednn:
+        if not onednn:
+            return linear(x, matrix, bias) if change is None else linear_plus(x, matrix, change)
+        if change is None:
             return torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
-        return linear(x, matrix, bias)
+        return torch.ops.mkldnn._linear_pointwise.binary(x, change, matrix, None, "add")
 
 
 def _onednn_takes(dtype: torch.dtype) -> bool:

@@ -34,10 +34,10 @@ _latest: WeakKeyDictionary[nn.Module, _Latest] = WeakKeyDictionary()
 
 
 def _merged_layer(layer: ScaledLoraLinear, strength: float) -> MergedLayer:
-    """Return the layer's weight with `strength` times its adapter, and with any frozen update that it has."""
+    """Return the layer's weight with its adapter where 1 - T is `strength`, and with any frozen update that it has."""
     weight = layer.weight.T if layer.fan_in_fan_out else layer.weight
     down, up = (part.get_parameter("default.weight").float() for part in (layer.lora_A, layer.lora_B))
-    update = FrozenUpdate(down, strength * layer.scaling["default"] * up)
+    update = FrozenUpdate(down, layer.factor(strength) * up)
     for frozen in frozen_updates(layer).values():
         update = update.plus(frozen.to(weight.device))
     if torch.finfo(weight.dtype).bits >= 32:

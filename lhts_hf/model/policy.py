@@ -34,6 +34,7 @@ class Policy:
     lookahead: Lookahead | None = None
     myopic_skip: bool = False
     start_token_id: int | None = None  # This replaces whatever id is at position 0.
+    is_base_at_one: bool = True  # This says that at T = 1 the other parts change nothing.
     merged: Merged | None = None  # weights that hold the adapter at the rows' one temperature
 
     _products: FrozenLinear = field(default_factory=FrozenLinear)

@@ -47,7 +47,8 @@ def _merged_weights(network: Network, strength: float) -> dict[str, Tensor]:
         weights[f"{name}.weight"] = updated_weight(layer.base_layer if isinstance(layer, ScaledLoraLinear) else layer)
     for name, module in network.named_modules():
         if isinstance(module, ScaledLoraLinear):
-            weights[f"{name}.weight"] = weights[f"{name}.weight"] + strength * module.get_delta_weight("default")
+            share = module.factor(strength) / module.scaling["default"]  # peft's product has that scaling already.
+            weights[f"{name}.weight"] = weights[f"{name}.weight"] + share * module.get_delta_weight("default")
     return weights
 
 

@@ -23,12 +23,12 @@ from ..model.network import Network
 
 
 def lora_updates(network: Network, temperature: float) -> Updates:
-    """Return the network's LoRA weights at the scale 1 - T, joined with those of the user's own adapter."""
+    """Return the network's LoRA weights at one temperature, joined with those of the user's own adapter."""
     updates = frozen_updates(network)
     for name, layer in network.named_modules():
         if isinstance(layer, ScaledLoraLinear):
             down, up = (part.get_parameter("default.weight").detach().cpu() for part in (layer.lora_A, layer.lora_B))
-            own = FrozenUpdate(down.float(), (1 - temperature) * layer.scaling["default"] * up.float())
+            own = FrozenUpdate(down.float(), layer.factor(1 - temperature) * up.float())
             updates[name] = own.plus(updates.get(name))
     return updates
 

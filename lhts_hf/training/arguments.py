@@ -51,7 +51,7 @@ class LHTSTrainingArguments(LHTSOptions, TrainingArguments):
     )
     per_device_train_batch_size: int = option(
         Unset(8),
-        "How many rows or prompts a batch has. The default is 64 on the base model's samples, and 4 on siblings.",
+        "How many rows or prompts a batch has. The default is 64 on the base model's samples.",
     )
 
     def __post_init__(self) -> None:

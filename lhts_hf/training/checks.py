@@ -59,7 +59,7 @@ def check_sharded_metric(trainer: Trainer) -> None:
 def _check_rewarded_run(trainer: Trainer, plan: Plan) -> None:
     if plan.tokenizer is None:
         raise ValueError("A reward reads text, so it needs a tokenizer. Pass it as `processing_class=`.")
-    if plan.model.config.kind == "adapter" and plan.schedule.low == plan.schedule.high == 1:
+    if plan.model.config.is_base_at_one and plan.schedule.low == plan.schedule.high == 1:
         raise ValueError("At T = 1 the adapter is off, so it cannot learn a reward. Train at another T, such as 0.7.")
     if chooses_by(trainer, "loss") or chooses_by(trainer, "elbo_gain"):
         raise ValueError(

@@ -14,7 +14,7 @@ from ..hf.auto import load_model
 from ..hf.modeling import LHTSForCausalLM
 from ..hf.tokenizers import adopt_tokenizer
 from ..hub.card import find_license
-from ..model.adapter import SKIPPED, adapter_settings, inject_adapter
+from ..model.adapter import SCALED, SKIPPED, adapter_settings, inject_adapter
 from ..model.frozen_updates import absorb_updates
 from ..model.loading import ModelOrName, access_options, as_plain_model, load_causal_lm
 from ..model.network import Network
@@ -57,6 +57,7 @@ def prepare_model(
     peft_config: LoraConfig | None,
     lookahead_rank: int | None,
     source: SampleSource = MYOPIC,
+    scaled_adapter: bool = True,
 ) -> None:
     """Fix which model p is, and add what is to be trained. `source` has the default of `lookahead_rank`."""
     config = model.config
@@ -74,9 +75,11 @@ def prepare_model(
     if ref_model is not None and (peft_config is not None or config.kind == "adapter"):
         raise ValueError("With LoRA the reference is the model with its adapter off. Remove `ref_model`.")
     settings = None if peft_config is None else adapter_settings(peft_config)
-    stored = {name: value for name, value in (config.adapter or {}).items() if name != SKIPPED}
+    stored = {name: value for name, value in (config.adapter or {}).items() if name not in (SKIPPED, SCALED)}
     if started and settings is not None and settings != stored:
         raise ValueError("This model is already set up for training in another way. Remove `peft_config`.")
+    if not scaled_adapter and config.is_base_at_one and started:
+        raise ValueError("This model's adapter is already scaled by 1 - T. Remove `scaled_adapter`.")
     if started and lookahead_rank not in (None, 0, config.lookahead_rank):
         raise ValueError(
             f"This model already has `lookahead_rank={config.lookahead_rank}`. Remove the option, or give 0."
@@ -96,7 +99,7 @@ def prepare_model(
     licence = find_license(config.base_model_name_or_path, revision=config.base_model_revision, **access)
     config.card = {**licence, **(config.card or {})}
     if settings is not None:
-        settings = with_usable_targets(language_model, settings)
+        settings = with_usable_targets(language_model, settings) | ({} if scaled_adapter else {SCALED: False})
         pin_base(config, language_model, access)
         inject_adapter(language_model, settings)
         config.adapter = settings

@@ -60,7 +60,11 @@ class LHTSOptions:
     prefix_learning_rate: float | None = option(
         None,
         "A learning rate for the temperature prefix alone, as if its input 1 - T were scaled to reach 1 over the "
-        "trained range. By default it is 0.03 for a full finetune with no myopic skip, and otherwise there is none.",
+        "trained range. By default it is 0.03 for a model that reads T through the prefix alone, and otherwise "
+        "there is none.",
+    )
+    scaled_adapter: bool = option(
+        True, "Scale a new LoRA adapter by 1 - T. If false, it is the same at every T, as the paper's full finetune is."
     )
     sample_source: str | None = option(
         None,
@@ -71,7 +75,7 @@ class LHTSOptions:
     samples_per_prompt: int = option(
         Unset(1),
         "How many replies are sampled for each prompt of a batch. The default is "
-        f"{MODEL.samples_per_prompt} on the model's own samples, and {SIBLINGS.samples_per_prompt} on siblings.",
+        f"{MODEL.samples_per_prompt} on the model's own samples and on siblings.",
     )
     num_particles: int = option(Unset(_NUM_PARTICLES), "The size of each prompt's pool, when training on particles.")
     fresh_pools: bool = option(

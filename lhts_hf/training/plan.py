@@ -140,6 +140,16 @@ class Plan:
         return self.choice.source.name
 
     @property
+    def _step_rows(self) -> int:
+        return self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
+
+    @property
+    def run_rows(self) -> float:
+        """How many rows the whole run trains on, counting each again in each epoch."""
+        args = self.args
+        return args.max_steps * self._step_rows if args.max_steps > 0 else args.num_train_epochs * len(self.rows)
+
+    @property
     def length_policy(self) -> str:
         """The policy that the model records. It stores the stepwise one as "neutral" with no costs."""
         made = self.given_pools if self.choice.source.pooled else None
@@ -156,7 +166,7 @@ class Plan:
         if self.args.prefix_learning_rate is not None:
             return self.args.prefix_learning_rate
         config = self.model.config
-        reads_prefix_alone = config.kind == "full" and not config.myopic_skip
+        reads_prefix_alone = not config.is_base_at_one and not config.myopic_skip
         default = _PREFIX_LEARNING_RATE if reads_prefix_alone and not self.args.algorithm_1 else None
         return self._resumed.get("prefix_learning_rate", default)
 
@@ -174,8 +184,7 @@ class Plan:
         args.fill_defaults(source, resumed if made is None else {**resumed, **asdict(made)}, repeats)
 
         if self._data is None:
-            step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-            starts = [self.model.config.empty_prompt] * (step * _STEPS_PER_SAMPLED_EPOCH)
+            starts = [self.model.config.empty_prompt] * (self._step_rows * _STEPS_PER_SAMPLED_EPOCH)
             self.rows = datasets.Dataset.from_dict({"input_ids": starts, "labels": starts})
         elif self.given_pools is not None:
             self.rows = self._data if source.pooled else self._data.remove_columns([POOL, TEMPERATURE])

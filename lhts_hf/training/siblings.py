@@ -6,15 +6,19 @@ myopic probability, and is run only if it is drawn. The trained model is never r
 """
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import rms_norm
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ..backends.torch.predictor import decode
 from ..backends.torch.traces import Completions
 from ..core.estimators import SiblingEstimator, Siblings
+from ..model.network import OutputHead
 from ..model.policy import Policy
 from ..model.prefix import Prompts
 from ..sampling.loop import NO_EXTENSION, Extension, Prediction
@@ -27,12 +31,39 @@ _CANDIDATES = 5
 _LEAST_PROBABILITY = 0.02  # A candidate needs this much myopic probability, unless it is the likeliest token.
 
 
+@dataclass
+class _WithMiddleState(Policy):
+    """Is p, with its state from two thirds of the way up beside each last hidden state.
+
+    The last state is specialised for the next token, and an earlier one says more about those after it.
+    """
+
+    plain: Policy = field(kw_only=True)
+
+    def body(self, *args: Any, **kwargs: Any) -> BaseModelOutputWithPast:
+        output = self.plain.body(*args, **kwargs, output_hidden_states=True)
+        last = output["last_hidden_state"]
+        layers = [state for state in output.get("hidden_states", ()) if state.shape == last.shape] or [last]
+        middle = rms_norm(layers[2 * len(layers) // 3].to(last), last.shape[-1:])
+        output["last_hidden_state"] = torch.cat([last, middle], -1)
+        return output
+
+    @cached_property
+    def head(self) -> OutputHead:
+        return _HeadOfFirstHalf(**vars(self.plain.head))
+
+
+class _HeadOfFirstHalf(OutputHead):
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return super().__call__(hidden.chunk(2, -1)[0].contiguous())
+
+
 class _Fork(NamedTuple):
     """One step of the replies that are still running. Each tensor has a row for each, and all but one are on the CPU.
 
     Attributes:
         replies: Which replies these are.
-        hidden: The state of p that predicted this step, on p's device.
+        states: The last and the middle state of p that predicted this step, on p's device.
         log_normalizers: log S at this step.
         future: The value estimate W for this step's prefix.
         tokens: The candidates, and in the last slot a token that was drawn from outside them.
@@ -42,7 +73,7 @@ class _Fork(NamedTuple):
     """
 
     replies: Tensor
-    hidden: Tensor
+    states: Tensor
     log_normalizers: Tensor
     future: Tensor
     tokens: Tensor
@@ -122,8 +153,8 @@ class SiblingReplies:
         placed = rows.to(log_myopic.device)
         tokens, own_log_myopic, fractions = self._children(log_myopic[placed], self.uniforms[replies, index])
         log_probs = prediction.log_p[placed[:, None], tokens.to(placed.device)].float().cpu()
-        hidden = prediction.hidden[rows.to(prediction.hidden.device)]
-        fork = _Fork(replies, hidden, log_s[rows], future[rows], tokens, own_log_myopic, log_probs, fractions)
+        states = prediction.hidden[rows.to(prediction.hidden.device)]
+        fork = _Fork(replies, states, log_s[rows], future[rows], tokens, own_log_myopic, log_probs, fractions)
 
         slots = slots.expand(-1, tokens.shape[1])
         all_tokens = torch.zeros(slots.shape, dtype=torch.long).index_copy(0, replies, tokens)
@@ -172,7 +203,7 @@ class SiblingReplies:
 
 def sample_siblings(p: Policy, method: SiblingReplies) -> tuple[Completions, Siblings]:
     """Run `method` on p. Return its replies, and what was compared at each of their tokens, reply by reply."""
-    state = decode(method, method.prompts, p)
+    state = decode(method, method.prompts, _WithMiddleState(p.network, _products=p._products, plain=p))
     forks = _Fork(*map(torch.cat, zip(*state.forks, strict=True)))
     steps = torch.cat([torch.full_like(fork.replies, index) for index, fork in enumerate(state.forks)])
     lookaheads = torch.cat(state.lookaheads)
@@ -186,18 +217,18 @@ def sample_siblings(p: Policy, method: SiblingReplies) -> tuple[Completions, Sib
         """Lay out one value for each drawn token as (replies, steps, ...), on p's device."""
         result = values.new_zeros(len(method.uniforms), len(state.forks), *values.shape[1:])
         result[forks.replies.to(values.device), steps.to(values.device)] = values
-        return result.to(forks.hidden.device)
+        return result.to(forks.states.device)
 
     completions = Completions(
         live=table(torch.ones_like(drawn, dtype=torch.bool)),
         tokens=table(pick(forks.tokens, drawn)),
         forks=table(forks.replies),
-        hidden=table(forks.hidden),
+        hidden=table(forks.states.chunk(2, 1)[0]),
         log_probs=table(pick(forks.log_probs, drawn)),
         log_normalizers=table(forks.log_normalizers),
         log_proposal=table(pick(log_proposal, drawn)),
         divergences=table(torch.zeros(len(drawn))),
     )
     order = forks.replies.argsort(stable=True)
-    compared = (forks.tokens, forks.log_myopic, lookaheads, drawn, forks.future)
-    return completions, Siblings(*(part[order] for part in compared))
+    compared = (forks.tokens, forks.log_myopic, lookaheads, drawn, forks.future, forks.states)
+    return completions, Siblings(*(part[order.to(part.device)] for part in compared))

@@ -63,9 +63,6 @@ SIBLINGS = replace(
     summary="comparisons between the likely tokens of each step",
     on_policy=False,
     compares_siblings=True,
-    horizon=13,
-    batch_size=4,
-    samples_per_prompt=2,
-    lora_learning_rate=2.5e-4,
+    horizon=24,
 )
 SOURCES = {source.name: source for source in (CORPUS, REFERENCE, MYOPIC, MODEL, PARTICLES, SIBLINGS)}

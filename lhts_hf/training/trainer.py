@@ -146,7 +146,7 @@ class LHTSTrainer(DurableTrainer):
         eval_dataset = self.plan.tokenized(eval_dataset)
         source = self.plan.choice.source
         self._was_untrained = model.config.kind == "untrained"
-        prepare_model(model, ref_model, peft_config, args.lookahead_rank, source)
+        prepare_model(model, ref_model, peft_config, args.lookahead_rank, source, args.scaled_adapter)
         if args.process_index == 0 and (remark := export_remark(model)):
             logger.warning(remark)
         if args.disable_dropout:
@@ -291,7 +291,7 @@ class LHTSTrainer(DurableTrainer):
         """Fix the length costs, on the prompts of the first rows of the training data."""
         config = self.model.config
         if config.length_policy == "neutral" and not config.length_costs and self.plan.reads_length_costs:
-            table = calibrate(self._batches, self.train_dataset, self._say)
+            table = calibrate(self._batches, self.train_dataset, self.plan.run_rows, self._say)
             costs = torch.tensor(table["costs"], dtype=torch.float64)
             costs *= self.accelerator.process_index == 0  # every process takes the first one's values
             config.length_costs = {**table, "costs": self._sum_over_processes(costs).tolist()}

@@ -134,8 +134,8 @@ def random_tokens(count):
 
 @pytest.mark.parametrize("is_cached", [False, True])
 @pytest.mark.parametrize("call_cost", [0, 1000, 200_000])
-@pytest.mark.parametrize("seed", range(4))
-def test_values_and_gradients_are_those_of_the_dense_mask(monkeypatch, seed, call_cost, is_cached):
+@pytest.mark.parametrize(("seed", "dtype"), [*((seed, torch.float32) for seed in range(4)), (0, torch.bfloat16)])
+def test_values_and_gradients_are_those_of_the_dense_mask(monkeypatch, seed, dtype, call_cost, is_cached):
     monkeypatch.setattr(attention, "_CPU_CALL_COST", call_cost)
     monkeypatch.setattr(attention, "_LONG_STRETCH", 8)
     monkeypatch.setattr(attention, "_OFFSET_QUERIES", 16)
@@ -158,12 +158,16 @@ def test_values_and_gradients_are_those_of_the_dense_mask(monkeypatch, seed, cal
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((len(seen), 6, 4), (size, 2, 4), (size, 2, 4))]
     with torch.set_grad_enabled(seed == 0):  # Gradients make a call dearer, and so give another plan.
         plan = AttentionPlan(stretches, torch.device("cpu"), size if is_cached else None)
-    found = plan(*inputs, 0.3)
+    found = plan(*(part.to(dtype) for part in inputs), 0.3).float()
     by_head = [part.transpose(0, 1) for part in inputs]
     expected = scaled_dot_product_attention(*by_head, dense, scale=0.3, enable_gqa=True).transpose(0, 1)
-    assert_close(found, expected)
     gradients = [torch.autograd.grad(result.sin().sum(), inputs) for result in (found, expected)]
-    assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    if dtype == torch.bfloat16:  # Short sequences then take the plain formula.
+        pairs = [(found, expected), *zip(*gradients, strict=True)]
+        assert max((own - right).norm() / right.norm() for own, right in pairs) < 0.02
+    else:
+        assert_close(found, expected)
+        assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 @torch.no_grad()

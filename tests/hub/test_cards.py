@@ -11,11 +11,13 @@ from lhts_hf import LHTSForCausalLM, TemperedELBOCallback
 from lhts_hf.cli.main import main
 from lhts_hf.hf.shipped_code import shipped_code
 from lhts_hf.hub.card import render_card
+from lhts_hf.hub.saved_model import CARD_PLOTS
 from lhts_hf.model.configuration import LHTSConfig
 
 OLD_MARKER = "<!-- lhts_hf rewrites this card on every save. Delete this line to keep your own edits. -->"
 ROOT = Path(__file__).parents[2]
-RELEASES = [ROOT / "model_cards" / name for name in ("lhts-gpt2", "lhts-smollm2-135m-instruct", "lhts-text8")]
+NAMES = ("lhts-gpt2", "lhts-gpt2-paper", "lhts-smollm2-135m-instruct", "lhts-text8")
+RELEASES = [ROOT / "model_cards" / name for name in NAMES]
 
 
 def run_snippet(folder, monkeypatch, capsys):
@@ -74,6 +76,30 @@ def test_results_go_on_the_card_as_text_and_leave_it_when_the_weights_change(tmp
     further.save_model()
     card = ModelCard.load(Path("more/README.md"))
     assert (card.data.eval_results, card.data.license) == (None, "mit")
+
+
+def test_a_cards_plots_go_with_every_copy_and_leave_with_the_weights(tmp_path, trainer, hub, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("out", CARD_PLOTS).write_bytes(b"picture")
+    main(["publish", "out", "me/unnamed", "--include_base"])
+    assert CARD_PLOTS not in hub.repos["me/unnamed"]  # It is the user's file until the card shows it.
+    config = json.loads(Path("out/config.json").read_bytes())
+    config["card"]["plots"] = "Two [plots]"
+    Path("out/config.json").write_text(json.dumps(config))
+    main(["publish", "out", "me/model", "--include_base"])
+    LHTSForCausalLM.from_pretrained("me/model").save_pretrained("copy")
+    LHTSForCausalLM.from_pretrained("copy").save_pretrained("copy")
+    assert Path("copy", CARD_PLOTS).read_bytes() == b"picture"
+    assert rf"![Two \[plots\]]({CARD_PLOTS})" in Path("copy/README.md").read_text(encoding="utf-8")
+
+    further = tiny.trainer("copy", "copy", overwrite_output_dir=True)
+    further.train()
+    further.save_model()
+    Path("out", CARD_PLOTS).unlink()
+    LHTSForCausalLM.from_pretrained("out").save_pretrained("lost")
+    for name in ("copy", "lost"):
+        assert not Path(name, CARD_PLOTS).exists()
+        assert CARD_PLOTS not in Path(name, "README.md").read_text(encoding="utf-8")
 
 
 def test_a_card_that_the_user_took_over_is_kept(tmp_path, trainer):
@@ -142,6 +168,7 @@ def test_a_release_is_small_current_and_measured(folder):
     assert card.data.eval_results
     assert card.data.license != "unknown"
     assert (folder / "reference").is_dir() or re.fullmatch("[0-9a-f]{40}", config.base_model_revision)
+    assert (folder / CARD_PLOTS).is_file() == (CARD_PLOTS in card.text)
     (code,) = folder.glob("*.py")
     is_current = code.read_text(encoding="utf-8") == shipped_code()
     assert is_current, "run scripts/releases/refresh.py"

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import tiny
 import torch
@@ -6,6 +8,7 @@ from torch.testing import assert_close
 
 from lhts_hf.model.adapter import ScaledLoraLinear
 from lhts_hf.model.conditioning import add_change
+from lhts_hf.model.frozen_linear import FrozenLinear, linear_plus
 from lhts_hf.model.merging import merged_weights
 
 OPTIONS = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
@@ -95,6 +98,18 @@ def test_a_change_below_the_rounding_step_is_kept_on_average(dtype):
     special = torch.tensor([0.0, -0.0, 1.0, -2.0, torch.inf, -torch.inf, torch.nan] * 9).to(dtype)
     for exact in (values, special):
         assert_close(add_change(exact, torch.zeros(exact.shape)), exact, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("context", [nullcontext, FrozenLinear])
+@torch.no_grad()
+def test_under_autocast_a_product_keeps_a_change_below_the_rounding_step(context):
+    generator = torch.Generator().manual_seed(0)
+    x, weight, change = (torch.randn(256, 256, generator=generator) for _ in range(3))
+    x, weight, change = x.bfloat16()[:, None], weight / 16, (change / 2048).bfloat16()[:, None]
+    with torch.autocast("cpu"), context():
+        plain, changed = (linear_plus(x, weight, own).float() for own in (0 * change, change))
+        assert_close(plain, torch.nn.functional.linear(x, weight, None).float(), atol=0, rtol=0)
+    assert float(((changed - plain) * change).sum() / change.float().square().sum()) == pytest.approx(1, abs=0.1)
 
 
 def test_bf16_keeps_the_effect_of_a_small_adapter():

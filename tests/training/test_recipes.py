@@ -85,6 +85,30 @@ def test_a_stop_string_ends_a_sampled_reply_where_the_engine_would(tmp_path, sou
         assert tokens[-1] in ends or len(tokens) == 8
 
 
+@pytest.mark.parametrize(
+    ("settings", "refining"),
+    [
+        ({"max_steps": 2}, 0),
+        ({"max_steps": 8}, 32),
+        ({"max_steps": 1000}, 128),
+        ({"max_steps": -1, "num_train_epochs": 1}, 64),
+        ({"max_steps": 1000, "sample_source": "myopic"}, 0),
+    ],
+)
+def test_a_short_run_calibrates_on_fewer_samples(tmp_path, monkeypatch, settings, refining):
+    measure_costs = calibration.measure_costs
+    samples = []
+
+    def counted(*args):
+        grid, count = args[-2:]
+        samples.append(len(grid) * count)
+        return measure_costs(*args)
+
+    monkeypatch.setattr(calibration, "measure_costs", counted)
+    plain(tmp_path, PROMPTS * 40, **settings)._calibrate()
+    assert sum(samples) == 80 + refining
+
+
 def test_calibration_shows_progress_and_a_signal_stops_it_at_once(tmp_path, monkeypatch, capsys):
     measure_costs = calibration.measure_costs
     calls = []
@@ -98,7 +122,7 @@ def test_calibration_shows_progress_and_a_signal_stops_it_at_once(tmp_path, monk
     monkeypatch.setattr(calibration, "measure_costs", interrupted)
     monkeypatch.setattr(calibration, "_PATIENCE", 0)
     with pytest.raises(SystemExit):
-        plain(tmp_path).train()
+        plain(tmp_path, max_steps=8).train()
     assert len(calls) == 2
     assert "calibrating the length cost, part 1/" in capsys.readouterr().out
     assert not list(tmp_path.iterdir())

@@ -11,6 +11,7 @@ import torch
 from torch.testing import assert_close
 
 from lhts_hf import LHTSForCausalLM
+from lhts_hf.core.estimators import SiblingEstimator
 from lhts_hf.model.prefix import pad_left
 from lhts_hf.sampling.length import length_costs
 from lhts_hf.training import siblings
@@ -80,12 +81,14 @@ class Enumerated:
         return found + [0.0] * (LENGTH - len(row))
 
     def every_output(self, trainer):
-        """Sample one batch that holds each output once, with this W in place of the regression."""
+        """Sample one batch that holds each output once, with this W in place of the fitted one."""
         states = tiny.base(**SMALL).transformer
         with torch.no_grad():
             known = torch.stack([states(torch.tensor([[*PROMPT, *own]])).last_hidden_state[0, -1] for own in PREFIXES])
         values = torch.tensor([self.future(prefix) for prefix in PREFIXES])
-        trainer._objective.estimator.predict_future = lambda hidden, *_: values[torch.cdist(hidden, known).argmin(1)]
+        trainer._objective.estimator.predict_future = lambda states, *_: values[
+            torch.cdist(states.chunk(2, 1)[0], known).argmin(1)
+        ]
         prompts = pad_left([PROMPT] * len(ROWS), 1).at(torch.full((len(ROWS),), T))
         uniforms = torch.tensor([self.uniforms(row) for row in ROWS])
         batch = trainer._batches._sample(prompts, uniforms, torch.ones(len(ROWS), dtype=torch.bool))
@@ -107,6 +110,7 @@ def test_the_loss_is_each_steps_distance_from_m_times_the_exponential_of_the_adv
     """The two differ by a constant, so that distribution is the optimum, wherever the replies were drawn from."""
     monkeypatch.setattr(siblings, "_LEAST_PROBABILITY", 0.1)  # so that many tokens are no candidates
     trainer, cost = ready(tmp_path, kind, neutral_repeats=repeats, chunk_size=7)
+    monkeypatch.setattr(SiblingEstimator, "CORRECTION", 0)
     plain = Enumerated(cost, least=0.1, repeats=bool(repeats))
     trainer._objective.estimator.others.state["sums"][:, 0, 0] = torch.tensor([-0.3, 1])
     batch = plain.every_output(trainer)
@@ -126,6 +130,69 @@ def test_the_loss_is_each_steps_distance_from_m_times_the_exponential_of_the_adv
     assert_close(found, expected, atol=2e-5, rtol=2e-3)
 
 
+def mean_advantages(trainer, plain):
+    """At each prefix, average the advantages over the replies that the teacher goes on to write."""
+    batch = plain.every_output(trainer)
+    bonuses = trainer._objective.estimator.weights(batch.scores).bonuses
+    by_token = torch.zeros(len(bonuses.tokens), SIZE).scatter_add_(1, *bonuses).double()
+    steps = [(PREFIXES.index(row[:i]), place) for place, row in enumerate(ROWS) for i in range(len(row))]
+    prefixes, places = torch.tensor(steps).T
+    chances = plain.joint(plain.proposal).exp()[places, None]
+    sums = torch.zeros(len(PREFIXES), SIZE + 1).double()
+    sums.index_add_(0, prefixes, chances * torch.cat([by_token, chances**0], 1))
+    return sums[:, :-1] / sums[:, -1:]
+
+
+@pytest.mark.parametrize("share", [SiblingEstimator.CORRECTION, 1.0])
+def test_the_correction_restores_its_share_of_what_w_misses(tmp_path, monkeypatch, share):
+    """With W = 0 and no fading, what W misses is all that the teacher's later steps earn."""
+    monkeypatch.setattr(siblings, "_LEAST_PROBABILITY", 0)
+    monkeypatch.setattr(SiblingEstimator, "CORRECTION", share)
+    monkeypatch.setattr(SiblingEstimator, "CORRECTION_TRACE", 1)
+    trainer, cost = ready(tmp_path, horizon=LENGTH)
+    plain = Enumerated(cost, discount=0, least=0)
+
+    def missed(prefix):
+        if prefix not in plain.powered:
+            return 0.0
+        return float(
+            (plain.log_m(prefix) + plain.lookaheads(prefix)).logsumexp(0) + plain.proposal(prefix).exp() @ after(prefix)
+        )
+
+    def after(prefix):
+        return torch.tensor([missed((*prefix, token)) for token in range(SIZE)]).double()
+
+    expected = torch.stack([plain.advantages(prefix) + share * after(prefix) for prefix in PREFIXES])
+    assert after(()).std() > 0.1
+    assert_close(mean_advantages(trainer, plain), expected, atol=1e-3, rtol=0)
+
+
+def test_a_token_that_is_no_candidate_gets_its_share_of_its_own_advantage(tmp_path, monkeypatch):
+    monkeypatch.setattr(siblings, "_LEAST_PROBABILITY", 0.1)
+    trainer, cost = ready(tmp_path)
+    trainer._objective.estimator.others.state["sums"][:, 0, 0] = torch.tensor([-0.3, 1])
+    plain = Enumerated(cost, discount=0, least=0.1)
+    found = mean_advantages(trainer, plain)
+    last = [prefix for prefix in PREFIXES if len(prefix) == LENGTH - 2]  # After their children, W misses nothing.
+    assert any(not plain.candidates(prefix).all() for prefix in last)
+    for prefix in last:
+        is_candidate, u = plain.candidates(prefix), plain.lookaheads(prefix)
+        own = u - plain.log_m(prefix)[is_candidate].softmax(0) @ u[is_candidate] + 0.3
+        expected = torch.where(is_candidate, own, SiblingEstimator.CORRECTION * own)
+        assert_close(found[PREFIXES.index(prefix)], expected, atol=1e-3, rtol=0)
+
+
+def test_w_reads_the_last_state_and_one_from_two_thirds_of_the_way_up(tmp_path):
+    base = tiny.base(num_hidden_layers=3)
+    settings = {"sample_source": "siblings", "length_policy": "exact", "samples_per_prompt": 1}
+    trainer = tiny.trainer(tmp_path, base, [{"input_ids": PROMPT}], **settings)
+    (inputs,), _ = trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 1, "cpu")
+    layers = trainer.model.reference().network(inputs["input_ids"][:, :-1], output_hidden_states=True).hidden_states
+    middle = layers[2] / layers[2].square().mean(-1, keepdim=True).add(torch.finfo().eps).sqrt()
+    expected = torch.cat([layers[3], middle], -1)[inputs["lhts_batch"].live]
+    assert_close(inputs["lhts_batch"].scores.siblings.states, expected, atol=1e-4, rtol=1e-3)
+
+
 @pytest.mark.parametrize(("horizon", "discount"), [(LENGTH, 1.0), (3, 0.5), (2, 0.0)])
 def test_the_true_value_is_the_fixed_point_of_what_w_is_fitted_to(tmp_path, monkeypatch, horizon, discount):
     monkeypatch.setattr(siblings, "_LEAST_PROBABILITY", 0)
@@ -140,11 +207,11 @@ def test_the_optimum_is_the_target_if_w_is_exact_and_this_far_from_it_otherwise(
     """docs/method.md gives these distances."""
     base = tiny.base(**SMALL)
     target = exact.log_target(base, PROMPT, ROWS, T)
-    methods = [Enumerated(least=0), Enumerated(), Enumerated(discount=11 / 12), Enumerated(discount=0)]
+    methods = [Enumerated(least=0), Enumerated(), Enumerated(discount=22 / 23), Enumerated(discount=0)]
     distances = [exact.kl(method.joint(method.optimum), target) for method in methods]
     distances.append(exact.kl(exact.log_probs(base, PROMPT, ROWS, T), target))
     assert distances[0] == pytest.approx(0, abs=1e-9)
-    assert distances[1:] == pytest.approx([0.0006, 0.0028, 0.191, 0.570], rel=0.03)
+    assert distances[1:] == pytest.approx([0.0006, 0.0012, 0.191, 0.570], rel=0.03)
 
 
 @pytest.mark.parametrize(("kind", "rate"), [("full", 3e-3), ("adapter", 1e-2)])
@@ -201,7 +268,8 @@ def test_a_run_resumes_to_the_same_weights_and_accumulation_equals_one_batch(tmp
         return trainer.model.state_dict(), trainer._objective.state_dict()
 
     unbroken = run("unbroken")
-    assert unbroken[1]["future.weights"].any()
+    assert unbroken[1]["linear.weights"].any()
+    assert unbroken[1]["network.average"][-1] != 0
     assert unbroken[1]["others.sums"].any()
     assert_close(run("resumed", str(tmp_path / "unbroken/checkpoint-2")), unbroken, atol=0, rtol=0)
     assert_close(

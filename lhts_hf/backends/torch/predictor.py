@@ -125,7 +125,7 @@ class TorchPredictor:
         self.merges = merges
         self.spare_tokens = spare_tokens
         # An adapter model at T = 1 is p, so both can run in one pass and the weights are read once.
-        self._p_is_q_at_one = q is not None and q.network is p.network
+        self._p_is_q_at_one = q is not None and q.network is p.network and q.is_base_at_one
         self._merged: dict[float, Policy] = {}
         self.clear()
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ...model.attention import AttentionPlan, Stretch, padded_width
+from ...model.frozen_linear import autocast_dtype
 from ...model.placement import to_device
 from ...model.policy import Policy
 
@@ -163,13 +164,15 @@ def run_tokens(policy: Policy, stretches: Sequence[Stretch], kv_cache: SlotCache
     ids, positions, slots = policy.place(torch.from_numpy(table))
     temperatures = np.array([stretch.temperature for stretch in stretches], dtype=np.float32).repeat(lengths)
     layers = set()
+    lowered = autocast_dtype(policy.device)
 
     def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         layers.add(layer)
-        keys, values = key[:, :, 0], value[:, :, 0]
+        # Under autocast, attention would otherwise cast every copy that it takes of the keys.
+        query, keys, values = (part[:, :, 0].to(lowered or part.dtype) for part in (query, key, value))
         if kv_cache is not None:
             keys, values = kv_cache.update(layer, slots, keys, values)
-        return plan(query[:, :, 0], keys, values, scale)[:, None].contiguous()  # Some families take a view of this.
+        return plan(query, keys, values, scale)[:, None].contiguous()  # Some families take a view of this.
 
     own = policy.place(torch.from_numpy(temperatures))
     # Given a ready mask, transformers builds none, and does not wait for the device to look for packed sequences.
