@@ -4,6 +4,7 @@ The ELBO is log Z - KL(q_T || target), and log Z does not depend on the model. S
 distance to the run's target does. The training loss does not, since it only has the right gradient.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -107,5 +108,8 @@ class HeldOutElbo:
 
     @cached_property
     def _stand_in_costs(self) -> CostTable:
-        """The neutral policy's length costs, measured here because a run on a file of pools has none of its own."""
-        return calibrate(self.batches, self.plan.rows, self.say)
+        """The neutral policy's length costs, measured here because a run on a file of pools has none of its own.
+
+        They are measured as for a long run, so that `eval_loss` compares between runs of any length.
+        """
+        return calibrate(self.batches, self.plan.rows, math.inf, self.say)

@@ -23,10 +23,11 @@ Cells = dict[float, dict[float, Json]]  # by the long horizon temperature, and t
 def plot_likelihood(axes: Axes, cells: Cells) -> None:
     """Draw the paper's Figure 4."""
     table = [[cell["log_likelihood"]["value"] for cell in row.values()] for row in cells.values()]
-    image = axes.imshow(table, cmap="Blues", aspect="auto")
+    axes.imshow(table, cmap="Blues", aspect="auto")
+    dark = 0.4 * min(map(min, table)) + 0.6 * max(map(max, table))
     for y, row in enumerate(table):
         for x, value in enumerate(row):
-            colour = "white" if image.norm(value) > 0.6 else "black"
+            colour = "white" if value > dark else "black"
             axes.text(x, y, f"{value:.2f}", ha="center", va="center", color=colour)
     myopic = next(iter(cells.values()))
     axes.set_xticks(range(len(myopic)), [f"{value:g}" for value in myopic])

@@ -42,7 +42,7 @@ XQUAD_SKIPPED = 600  # the search's constants were chosen on some of these quest
 GRANITE = "ibm-granite/granite-4.0-350m"
 SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGER_SMOL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-TERSE_PROMPT = {
+TERSE_PROMPT: Json = {
     "system_prompt": "Solve the problem in one line.",
     "examples": str(ROOT / "scripts/examples/worked_problems.csv"),
 }
