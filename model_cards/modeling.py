@@ -1210,7 +1210,7 @@ class ScaledLoraLinear(lora.Linear):
         low = (low.reshape(len(scale), -1) * scale[:, None]).view_as(low)  # some models flatten rows and columns
         change = nn.functional.linear(low, up)
         if lowered:
-            return linear_plus(x, self.base_layer.weight, change)
+            return linear_plus(x, self.base_layer.get_parameter("weight"), change)
         return add_change(self.base_layer(x, *args, **kwargs), change)
 
     @staticmethod
