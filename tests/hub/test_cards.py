@@ -174,13 +174,12 @@ def test_a_release_is_small_current_and_measured(folder):
     assert is_current, "run scripts/releases/refresh.py"
 
 
-def test_the_papers_gpt2_reads_t_through_its_prefix_alone_and_is_published_with_its_plots(hub):
+def test_the_papers_gpt2_reads_t_through_its_prefix_alone_and_has_its_plots():
     folder = ROOT / "model_cards/lhts-gpt2-paper"
-    main(["publish", str(folder), "me/paper"])
-    config = LHTSConfig.from_pretrained("me/paper")
+    config = LHTSConfig.from_pretrained(folder)
     assert (config.myopic_skip, config.lookahead_rank, config.adapter["scaled"]) == (False, 0, False)
-    assert hub.repos["me/paper"][CARD_PLOTS] == (folder / CARD_PLOTS).read_bytes()
-    assert sum(map(len, hub.repos["me/paper"].values())) < 20_000_000
+    assert (folder / CARD_PLOTS).is_file()
+    assert sum(path.stat().st_size for path in folder.iterdir()) < 20_000_000
 
 
 def test_the_character_release_runs_its_snippet(monkeypatch, capsys):

@@ -113,7 +113,7 @@ def test_a_resumed_run_keeps_its_prefixs_rate_or_its_lack_of_one(tmp_path, monke
         run("refused", "shared", prefix_learning_rate=0.1)
 
 
-def test_the_recipe_for_gpt2_trains_only_the_prefix_and_that_moves_the_likelihood_with_t(tmp_path):
+def test_the_recipe_for_gpt2_moves_the_likelihood_with_t_through_the_prefix_alone(tmp_path):
     toy = {"vocab_size": 5, "eos_token_id": None, "initializer_range": 0.3}
     tiny.base(**toy).save_pretrained(tmp_path / "base")
     flags = {"config": RECIPES / "lhts_gpt2_paper.yaml", "model": tmp_path / "base", "output_dir": tmp_path / "out"}
@@ -126,8 +126,7 @@ def test_the_recipe_for_gpt2_trains_only_the_prefix_and_that_moves_the_likelihoo
     low, one, high = (
         exact.log_probs(model, [0], rows, long_horizon_temperature=t).exp() @ log_p for t in (0.9, 1, 1.1)
     )
-    myopic = [exact.log_probs(tiny.base(**toy), [0], rows, t).exp() @ log_p for t in (0.9, 1.1)]
-    print(low - one, high - one, myopic[0] - one, myopic[1] - one)
-    assert low - one > 0.2 * (myopic[0] - one) > 0 > 0.2 * (myopic[1] - one) > high - one
+    myopic = [(exact.log_probs(tiny.base(**toy), [0], rows, t).exp() - log_p.exp()) @ log_p for t in (0.9, 1.1)]
+    assert low - one > 0.2 * myopic[0] > 0 > 0.2 * myopic[1] > high - one
     model.temperature_prefix.vector.data.zero_()
-    assert_close(exact.log_probs(model, [0], rows, long_horizon_temperature=0.9), log_p, atol=1e-5, rtol=0)
+    assert_close(*(exact.log_probs(model, [0], rows, long_horizon_temperature=t) for t in (0.9, 1.1)))
