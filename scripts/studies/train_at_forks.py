@@ -3,6 +3,8 @@
 A question's tree holds the search's ended replies and the greedy one. At a fork, each branch's advantage is the best
 worth that lies beyond its first token. The loss is that of siblings, so everywhere else q is held to myopic
 temperature. DATA is as in scoreboard.py. Each stage is kept in the output folder, and a rerun does what is missing.
+
+It trains on SVAMP alone. Many of SVAMP's problems are variants of each other, so MAWPS is the cleaner test.
 """
 
 import argparse
@@ -17,7 +19,7 @@ import torch
 from keeping import once
 from peft import LoraConfig
 from precision import DTYPE
-from scoreboard import GRANITE, TERSE_PROMPT, word_problems
+from scoreboard import GRANITE, TERSE_PROMPT, read_rows, word_problems
 from torch import Tensor
 from transformers import get_linear_schedule_with_warmup
 
@@ -138,15 +140,17 @@ def measure(name: str, sampler: str, questions: list[Json]) -> Json:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--rate", type=float, default=2.5e-4)
+    parser.add_argument("--rate", type=float, default=4e-5, help="At 2.5e-4 the loss is ten times as high.")
     parser.add_argument("--output", type=Path, default=Path("outputs/train_at_forks"))
     options = parser.parse_args()
     folder = options.output
     problems = word_problems(options.data)
+    svamp = {row["question"] for row in read_rows(options.data / "svamp/questions.jsonl")}
+    training = [row for row in problems[HELD_OUT:] if row["question"] in svamp]
     file = folder / "training.jsonl"
-    write_text(file, "".join(json.dumps(row) + "\n" for row in problems[HELD_OUT:]))
+    write_text(file, "".join(json.dumps(row) + "\n" for row in training))
     llm = load_llm(GRANITE, dtype=DTYPE, batch_size=192)
-    beginnings = range(0, len(problems) - HELD_OUT, PART)
+    beginnings = range(0, len(training), PART)
     parts = [once(folder / f"trees {begin}.json", partial(grow_trees, llm, file, begin)) for begin in beginnings]
     del llm
     trees = [tree for part in parts for tree in part["trees"]]
@@ -159,12 +163,14 @@ def main() -> None:
     changed = sum(np.argmax(tree["worths"]) > 0 for tree in trees)
     minutes = sum(part["seconds"] for part in parts) / 60
     print(f"{len(trees)} trees, in {changed} of which the best reply is not the greedy one. {minutes:.0f} minutes.")
-    groups = np.unique(before["groups"], return_inverse=True)[1]
-    for title, own in {"base": before, "trained": after}.items():
-        scores = np.array(own["scores"])
-        change = points(dict(difference(scores, np.array(before["scores"]), groups)))
-        figures = f"{own['length']:.1f} | {own['repetition_4']:.3f}"
-        print(f"| {title} | {percent(dict(share(scores, groups)))} | {change} | {figures} |")
+    is_svamp = np.array([row["question"] in svamp for row in problems[:HELD_OUT]])
+    for title, rows in {"All": np.ones_like(is_svamp), "MAWPS": ~is_svamp, "SVAMP": is_svamp}.items():
+        base, trained = (np.array(own["scores"])[rows] for own in (before, after))
+        own_groups = np.unique(np.array(before["groups"])[rows], return_inverse=True)[1]
+        shares = " | ".join(percent(dict(share(scores, own_groups))) for scores in (base, trained))
+        print(f"| {title}, {rows.sum()} | {shares} | {points(dict(difference(trained, base, own_groups)))} |")
+    for figure in ("length", "repetition_4"):
+        print(f"| {figure} | {before[figure]:.3f} | {after[figure]:.3f} | |")
 
 
 if __name__ == "__main__":
