@@ -53,6 +53,11 @@ class _WithMiddleState(Policy):
         return _HeadOfFirstHalf(**vars(self.plain.head))
 
 
+def with_middle_state(p: Policy) -> Policy:
+    """Return p with the hidden states that the value estimate W reads."""
+    return _WithMiddleState(p.network, _products=p._products, plain=p)
+
+
 class _HeadOfFirstHalf(OutputHead):
     def __call__(self, hidden: Tensor) -> Tensor:
         return super().__call__(hidden.chunk(2, -1)[0].contiguous())
@@ -203,7 +208,7 @@ class SiblingReplies:
 
 def sample_siblings(p: Policy, method: SiblingReplies) -> tuple[Completions, Siblings]:
     """Run `method` on p. Return its replies, and what was compared at each of their tokens, reply by reply."""
-    state = decode(method, method.prompts, _WithMiddleState(p.network, _products=p._products, plain=p))
+    state = decode(method, method.prompts, with_middle_state(p))
     forks = _Fork(*map(torch.cat, zip(*state.forks, strict=True)))
     steps = torch.cat([torch.full_like(fork.replies, index) for index, fork in enumerate(state.forks)])
     lookaheads = torch.cat(state.lookaheads)

@@ -30,7 +30,7 @@ from lhts_hf.files import Json
 from lhts_hf.inference.replies import Prompt
 from lhts_hf.model.prefix import pad_left
 
-PROMPT = PromptOptions(chat=True, **TERSE_PROMPT)  # type: ignore[arg-type]
+PROMPT = PromptOptions(chat=True, **TERSE_PROMPT)
 CHAT_TOKENS = 128
 PROBLEM_TOKENS = 96
 
