@@ -30,7 +30,7 @@ def measure(name: str, scale: float, options: argparse.Namespace) -> Json:
     """Sample the checkpoint with its adapter times `scale`, or with a scale of 0 myopic temperature."""
     model = LHTSForCausalLM.from_pretrained(name)
     llm = LLM(model)
-    asked = llm.runner.ask(*read_questions(options.prompts, PromptOptions(chat=True)))
+    asked = llm.runner.ask(*read_questions(options.prompts, PromptOptions(chat=True), limit=options.limit))
     prompts = [prompt.tokens for prompt in asked]
     sampler = ElboSampler(model, None, LENGTH, batch_size=160)
     params = sampler.own(T) if scale else SamplingParams(sampler="myopic", temperature=T)
@@ -48,16 +48,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts")
     parser.add_argument("checkpoints", nargs="+")
-    parser.add_argument("--scale", type=float, help="Also measure the last checkpoint with its adapter times this.")
+    parser.add_argument("--scale", type=float, nargs="+", default=[], help="Factors for the last checkpoint's adapter.")
+    parser.add_argument("--limit", type=int, help="Use only this many prompts.")
     parser.add_argument("--samples", type=int, default=4, help="The number of replies to each prompt.")
     parser.add_argument("--output", type=Path, default=Path("outputs/compare_checkpoints"))
     options = parser.parse_args()
     reuse_freed_memory()
     names = options.checkpoints
     jobs = {"myopic": (names[0], 0.0), **{Path(name).name: (name, 1.0) for name in names}}
-    if options.scale:
-        jobs[f"{Path(names[-1]).name} times {options.scale:g}"] = (names[-1], options.scale)
-    folder = options.output / f"{options.samples} samples"
+    jobs |= {f"{Path(names[-1]).name} times {scale:g}": (names[-1], scale) for scale in options.scale}
+    folder = options.output / f"{Path(options.prompts).stem}, {options.limit or 'all'} by {options.samples}"
     results = {title: once(folder / f"{title}.json", partial(measure, *job, options)) for title, job in jobs.items()}
     cost = results["myopic"]["length_cost"]
     elbos = [np.array(own["elbo"]) - cost * np.array(own["lengths"]) for own in results.values()]

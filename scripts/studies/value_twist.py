@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from particle_gains import MODEL
 from peft import LoraConfig
+from precision import DTYPE
 
 from lhts_hf import LLM, LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments
 from lhts_hf.backends.torch.predictor import decode
@@ -35,7 +36,7 @@ from lhts_hf.training.siblings import with_middle_state
 T = 0.5
 BATCH = 40
 CHARACTERS: Json = {"max_new_tokens": 48, "max_steps": 60, "per_device_train_batch_size": 16, "length_policy": "exact"}
-CHAT: Json = {"max_new_tokens": 32, "max_steps": 40, "per_device_train_batch_size": 32, "bf16": True}
+CHAT: Json = {"max_new_tokens": 32, "max_steps": 40, "per_device_train_batch_size": 32, "bf16": DTYPE == "bfloat16"}
 
 
 @dataclass
