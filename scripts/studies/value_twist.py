@@ -16,6 +16,7 @@ import torch
 from particle_gains import MODEL
 from peft import LoraConfig
 from precision import DTYPE
+from safetensors.torch import load_file
 
 from lhts_hf import LLM, LHTSForCausalLM, LHTSTrainer, LHTSTrainingArguments
 from lhts_hf.backends.torch.predictor import decode
@@ -31,6 +32,7 @@ from lhts_hf.sampling.loop import Extension, Prediction
 from lhts_hf.sampling.particles import DistinctParticles, Particles
 from lhts_hf.sampling.rules import Rules
 from lhts_hf.sampling.vocabulary import temper
+from lhts_hf.training.checkpoint_files import STATISTICS_NAME
 from lhts_hf.training.siblings import with_middle_state
 
 T = 0.5
@@ -56,13 +58,16 @@ class TwistedParticles(DistinctParticles):
 
 def fit(model: LHTSForCausalLM, prompts: list[list[int]], settings: Json) -> SiblingEstimator:
     rows = [{"input_ids": prompt, "labels": [-100] * len(prompt)} for prompt in prompts]
-    settings = {"sample_source": "siblings", "samples_per_prompt": 1, "neutral_repeats": 0, **settings}
+    settings = {"sample_source": "siblings", "samples_per_prompt": 1, "neutral_repeats": 0, "horizon": 24, **settings}
     with tempfile.TemporaryDirectory() as folder:
-        args = LHTSTrainingArguments(folder, temperatures=[T], save_strategy="no", use_cpu=True, **settings)
+        args = LHTSTrainingArguments(folder, temperatures=[T], use_cpu=True, **settings)
         trainer = LHTSTrainer(model, args, train_dataset=rows, peft_config=LoraConfig(r=1, target_modules="all-linear"))
         trainer.train()
-    estimator = trainer._objective.estimator
-    assert isinstance(estimator, SiblingEstimator)
+        statistics = load_file(Path(folder, f"checkpoint-{args.max_steps}", STATISTICS_NAME))
+    width = model.config.text_config.hidden_size
+    estimator = SiblingEstimator(settings["horizon"], settings["max_new_tokens"], bins=1, width=width)
+    for name, part in estimator.statistics.items():
+        part.state = {key: statistics[f"{name}.{key}"] for key in part.state}
     return estimator
 
 
