@@ -34,6 +34,7 @@ from lhts_hf.sampling.rules import Rules
 from lhts_hf.sampling.vocabulary import temper
 from lhts_hf.training.checkpoint_files import STATISTICS_NAME
 from lhts_hf.training.siblings import with_middle_state
+from lhts_hf.training.sources import SIBLINGS
 
 T = 0.5
 BATCH = 40
@@ -58,14 +59,14 @@ class TwistedParticles(DistinctParticles):
 
 def fit(model: LHTSForCausalLM, prompts: list[list[int]], settings: Json) -> SiblingEstimator:
     rows = [{"input_ids": prompt, "labels": [-100] * len(prompt)} for prompt in prompts]
-    settings = {"sample_source": "siblings", "samples_per_prompt": 1, "neutral_repeats": 0, "horizon": 24, **settings}
+    settings = {"sample_source": "siblings", "samples_per_prompt": 1, "neutral_repeats": 0, **settings}
     with tempfile.TemporaryDirectory() as folder:
         args = LHTSTrainingArguments(folder, temperatures=[T], use_cpu=True, **settings)
         trainer = LHTSTrainer(model, args, train_dataset=rows, peft_config=LoraConfig(r=1, target_modules="all-linear"))
         trainer.train()
         statistics = load_file(Path(folder, f"checkpoint-{args.max_steps}", STATISTICS_NAME))
     width = model.config.text_config.hidden_size
-    estimator = SiblingEstimator(settings["horizon"], settings["max_new_tokens"], bins=1, width=width)
+    estimator = SiblingEstimator(SIBLINGS.horizon, settings["max_new_tokens"], bins=1, width=width)
     for name, part in estimator.statistics.items():
         part.state = {key: statistics[f"{name}.{key}"] for key in part.state}
     return estimator
